@@ -1,0 +1,1 @@
+"""Paged decode attention on the device. Private."""

@@ -1,0 +1,181 @@
+"""The warp-specialised body that every attention kernel shares.
+
+Producer warps fill a ring with K and V tiles in turn, and one consumer warpgroup empties it. A
+kernel supplies the two things that differ by architecture: a `Loader` and its `Products`.
+"""
+
+from typing import Any, Protocol
+
+import cuda.bindings.driver as cuda
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int32, const_expr
+
+from cute_kernels.attention.append import KEY, VALUE, NewToken
+from cute_kernels.attention.arguments import Arguments, make_arguments
+from cute_kernels.attention.config import CONSUMER_THREADS, CONSUMER_WARPS, AttentionConfig
+from cute_kernels.attention.fragments import Fragments
+from cute_kernels.attention.logits import Logits
+from cute_kernels.attention.merge import Merger
+from cute_kernels.attention.output import Output
+from cute_kernels.attention.paging import prefetch_next_request, prefetch_tables
+from cute_kernels.attention.query import QueryRows
+from cute_kernels.attention.request import Request, Tile, locate_tile
+from cute_kernels.attention.schedule import Schedule, Segment
+from cute_kernels.attention.shared import SharedMemory, sync_consumers
+from cute_kernels.attention.signature import Operands, Settings
+from cute_kernels.attention.softmax import OnlineSoftmax
+from cute_kernels.primitives.sync import Ring, wait_for_previous_kernel
+from cute_kernels.primitives.tracing import TraceObject
+from cute_kernels.primitives.warp import warp_index
+
+
+class Loader(Protocol):
+    def load(self, segment: Segment) -> None:
+        """Fill the ring with the K and the V of each tile."""
+
+
+class Products(Protocol):
+    def scores(self, slot: Int32) -> cute.Tensor:
+        """K Qᵀ, complete on return."""
+
+    def store_weights(self, weights: cute.Tensor) -> None: ...
+
+    def accumulate(self, slot: Int32, output: cute.Tensor) -> None:
+        """Add Vᵀ Pᵀ, complete on return."""
+
+
+class Decode:
+    producer_warps: int
+    producer_arrivals: int
+
+    def __init__(self, config: AttentionConfig) -> None:
+        self.config = config
+
+    def make_descriptors(self, args: Arguments) -> Any:
+        """Whatever the loader needs from the host."""
+        return None
+
+    def set_up(self, descriptors: Any) -> None:
+        """Run by one thread, after it has initialised the barriers."""
+
+    def make_loader(
+        self, args: Arguments, descriptors: Any, shared: SharedMemory, ring: Ring
+    ) -> Loader:
+        raise NotImplementedError
+
+    def make_products(self, fragments: Fragments, shared: SharedMemory) -> Products:
+        raise NotImplementedError
+
+    def clear_unseen_values(self, shared: SharedMemory, slot: Int32, tile: Tile) -> None:
+        """0 * NaN is NaN, so a loader that brings whole pages has their unused rows cleared."""
+
+    def publish_operands(self) -> None:
+        """Make the consumers' writes to shared memory visible to each other's MMAs."""
+        sync_consumers()
+
+    @cute.jit
+    def __call__(self, operands: Operands, settings: Settings, stream: cuda.CUstream) -> None:
+        args = make_arguments(self.config, operands, settings)
+        self.attention(args, self.make_descriptors(args)).launch(
+            grid=(settings.row_tiles, args.k_cache.shape[2], settings.shares),
+            block=(CONSUMER_THREADS + 32 * self.producer_warps, 1, 1),
+            smem=self.config.shared_bytes,
+            min_blocks_per_mp=self.config.blocks_per_sm,
+            preferred_smem_carveout=100,  # left out, the DSL asks a GPU, and there may be none
+            use_pdl=operands.pdl,
+            stream=stream,
+        )
+
+    @cute.kernel
+    def attention(self, args: Arguments, descriptors: Any) -> None:
+        shared = SharedMemory(self.config)
+        ring = Ring(shared.barriers, self.config.slots)
+        rows = QueryRows(self.config, args, shared)
+        if cute.arch.thread_idx()[0] == CONSUMER_THREADS:
+            ring.init_barriers(self.producer_arrivals, CONSUMER_WARPS)
+            self.set_up(descriptors)
+        rows.number()
+        prefetch_tables(args)
+        cute.arch.sync_threads()
+        wait_for_previous_kernel()
+
+        if warp_index() >= CONSUMER_WARPS:
+            self.produce(args, rows, self.make_loader(args, descriptors, shared, ring))
+        else:
+            Consumer(self, args, shared, ring, rows).run()
+
+    @cute.jit
+    def produce(self, args: Arguments, rows: QueryRows, loader: Loader) -> None:
+        schedule = Schedule(self.config, args)
+        while schedule.has_work():
+            segment = schedule.next_segment()
+            rows.prefetch(segment.request)
+            prefetch_next_request(args, segment.request)
+            loader.load(segment)
+
+
+class Consumer(TraceObject):
+    def __init__(
+        self, kernel: Decode, args: Arguments, shared: SharedMemory, ring: Ring, rows: QueryRows
+    ) -> None:
+        config = kernel.config
+        fragments = Fragments(config)
+        self.kernel, self.config, self.args = kernel, config, args
+        self.shared, self.ring, self.rows = shared, ring, rows
+        self.schedule = Schedule(config, args)
+        self.products = kernel.make_products(fragments, shared)
+        self.logits = Logits(config, args, fragments, shared)
+        self.softmax = OnlineSoftmax(config, fragments, shared)
+        self.merger = Merger(config, args, shared, self.softmax)
+        self.output = Output(config, args, shared, self.softmax)
+        if config.mode == "append":
+            self.new_token = NewToken(config, args, shared)
+
+    @cute.jit
+    def run(self) -> None:
+        self.rows.load_sinks()
+        while self.schedule.has_work():
+            self._attend_segment(self.schedule.next_segment())
+        if const_expr(self.config.mode == "ragged"):
+            self.output.clear_padding_rows()
+
+    @cute.jit
+    def _attend_segment(self, segment: Segment) -> None:
+        request = segment.request
+        self.rows.stage(request)
+        if const_expr(self.config.mode == "append"):
+            if (segment.stop_tile == request.tiles) & (request.length > 0):
+                self.new_token.append(request)
+        self.softmax.reset()
+        self.kernel.publish_operands()
+        self.logits.start_request()
+        for number in cutlass.range(segment.first_tile, segment.stop_tile, unroll=1):
+            self._attend_tile(request, number)
+        self.softmax.complete_totals()
+        if self.merger.merge(segment.pieces):
+            self.output.write(request)
+
+    @cute.jit
+    def _attend_tile(self, request: Request, number: Int32) -> None:
+        tile = locate_tile(self.config, self.args, request, number)
+        slot = self.ring.next_full()
+        if const_expr(self.config.mode == "append"):
+            if number == request.tiles - 1:
+                self.new_token.patch_tile(KEY, slot, request)
+                self.kernel.publish_operands()
+        scores = self.products.scores(slot)
+        self.ring.release(slot)
+
+        self.logits.from_scores(scores, request, tile)
+        self.softmax.absorb(scores)
+        self.products.store_weights(scores)
+
+        slot = self.ring.next_full()
+        self.kernel.clear_unseen_values(self.shared, slot, tile)
+        if const_expr(self.config.mode == "append"):
+            if number == request.tiles - 1:
+                self.new_token.patch_tile(VALUE, slot, request)
+        self.kernel.publish_operands()
+        self.products.accumulate(slot, self.softmax.output)
+        self.ring.release(slot)

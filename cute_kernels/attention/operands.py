@@ -1,0 +1,108 @@
+"""Cache tiles as MMA operands in registers.
+
+ldmatrix moves 16-bit elements, so an 8-bit tile is read as pairs of channels and sorted afterwards.
+Every function returns words laid out as (A register, M block, K step).
+"""
+
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import Float16, Int32, Uint32
+from cutlass.cute.nvgpu import warp
+
+from cute_kernels.attention.config import CONSUMER_WARPS, AttentionConfig
+from cute_kernels.attention.fragments import MMA_M
+from cute_kernels.attention.shared import SharedMemory
+from cute_kernels.primitives.numeric import DTYPES, permute_bytes, widen_to_fp16
+
+# Tokens or channels that one `CacheOperands` call covers along the MMA's K axis.
+K_SPAN = 32
+
+
+def load_matrices(source: cute.Tensor, layout_tv: cute.Layout, tiler: Any, transpose: bool) -> Any:
+    """ldmatrix over a 16-bit tensor. `layout_tv` says which elements each thread receives."""
+    atom = cute.make_copy_atom(warp.LdMatrix8x8x16bOp(transpose, 4), source.element_type)
+    copy = cute.make_tiled_copy(atom, layout_tv, tiler)
+    mine = copy.get_slice(cute.arch.thread_idx()[0]).partition_S(source)
+    registers = cute.make_rmem_tensor(mine.shape, source.element_type)
+    cute.copy(copy, mine, registers)
+    blocks, steps = cute.size(mine, mode=[1]), cute.size(mine, mode=[2])
+    return cute.make_tensor(
+        cute.recast_ptr(registers.iterator, dtype=Uint32), cute.make_layout((4, blocks, steps))
+    )
+
+
+def as_operand(words: cute.Tensor, dtype: Any) -> cute.Tensor:
+    """The same registers as an A fragment of `dtype`."""
+    per_word = 32 // dtype.width
+    layout = cute.make_layout(((per_word, 2, 2), words.shape[1], words.shape[2]))
+    return cute.make_tensor(cute.recast_ptr(words.iterator, dtype=dtype), layout)
+
+
+def _load_operand_a(source: cute.Tensor, transpose: bool) -> cute.Tensor:
+    layout_tv = cute.make_layout(
+        ((4, 8, CONSUMER_WARPS), (2, 2, 2)), stride=((2 * MMA_M, 1, 16), (MMA_M, 8, 8 * MMA_M))
+    )
+    return load_matrices(source, layout_tv, (MMA_M, 16), transpose)
+
+
+class CacheOperands:
+    def __init__(self, config: AttentionConfig, shared: SharedMemory) -> None:
+        self.config = config
+        self.shared = shared
+
+    def _widen(self, word: Uint32) -> tuple[Uint32, Uint32]:
+        return widen_to_fp16(word, DTYPES[self.config.cache_dtype], self.config.native_fp8)
+
+    def keys(self, slot: Int32, span: int) -> cute.Tensor:
+        """K_SPAN channels of every token, as two 16-bit steps. See `QueryRows` for their order."""
+        tile = self.shared.tile(slot, Float16)
+        width = K_SPAN // 2 if self.config.byte_cache else K_SPAN
+        source = cute.local_tile(tile, (self.config.tile_tokens, width), (0, span))
+        loaded = _load_operand_a(source, transpose=False)
+        if not self.config.byte_cache:
+            return loaded
+        words = cute.make_rmem_tensor((4, loaded.shape[1], 2), Uint32)
+        for block in range(loaded.shape[1]):
+            for step in range(2):
+                for half in range(2):
+                    low, high = self._widen(loaded[2 * step + half, block, 0])
+                    words[half, block, step], words[2 + half, block, step] = low, high
+        return words
+
+    def _value_pairs(self, slot: Int32, span: int) -> cute.Tensor:
+        """Word i holds two adjacent channels of two adjacent tokens from the i-th eight."""
+        pairs = MMA_M // 2
+        tile = self.shared.tile(slot, Float16, transposed=True)
+        source = cute.local_tile(tile, (self.config.value_width // 2, K_SPAN), (0, span))
+        layout_tv = cute.make_layout(
+            ((4, 8, CONSUMER_WARPS), (2, 4)), stride=((2 * pairs, 1, 8), (pairs, 8 * pairs))
+        )
+        return load_matrices(source, layout_tv, (pairs, K_SPAN), transpose=True)
+
+    def values(self, slot: Int32, span: int) -> cute.Tensor:
+        """Vᵀ for K_SPAN tokens, as two 16-bit steps."""
+        if not self.config.byte_cache:
+            tile = self.shared.tile(slot, Float16, transposed=True)
+            source = cute.local_tile(tile, (self.config.value_width, K_SPAN), (0, span))
+            return _load_operand_a(source, transpose=True)
+        loaded = self._value_pairs(slot, span)
+        words = cute.make_rmem_tensor((4, loaded.shape[1], 2), Uint32)
+        for block in range(loaded.shape[1]):
+            for step in range(2):
+                for half in range(2):
+                    by_channel = permute_bytes(loaded[2 * step + half, block, 0], 0, 0x3120)
+                    even, odd = self._widen(by_channel)
+                    words[2 * half, block, step], words[2 * half + 1, block, step] = even, odd
+        return words
+
+    def fp8_values(self, slot: Int32, span: int) -> cute.Tensor:
+        """Vᵀ for K_SPAN tokens, as one FP8 step. Each 16 tokens run 0, 8, 1, 9, ..."""
+        loaded = self._value_pairs(slot, span)
+        words = cute.make_rmem_tensor(loaded.shape, Uint32)
+        for block in range(loaded.shape[1]):
+            for half in range(2):
+                first, second = loaded[2 * half, block, 0], loaded[2 * half + 1, block, 0]
+                words[2 * half, block, 0] = permute_bytes(first, second, 0x6240)
+                words[2 * half + 1, block, 0] = permute_bytes(first, second, 0x7351)
+        return words

@@ -1,0 +1,132 @@
+"""A block's query rows: which they are, and their way into shared memory."""
+
+import math
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32, const_expr
+
+from cute_kernels.attention.arguments import Arguments
+from cute_kernels.attention.config import CONSUMER_THREADS, AttentionConfig
+from cute_kernels.attention.request import Request
+from cute_kernels.attention.rope import RotatedElement, rope_position
+from cute_kernels.attention.shared import SharedMemory
+from cute_kernels.primitives.numeric import DTYPES, LOG2_E, clamp, divide, select
+from cute_kernels.primitives.sync import prefetch_to_l2
+from cute_kernels.primitives.tensors import is_given, vector_at
+from cute_kernels.primitives.tracing import TraceObject
+from cute_kernels.primitives.warp import reduce_lanes
+
+_ROW_THREADS = 16
+_VECTOR = 4
+_ROWS_AT_ONCE = CONSUMER_THREADS // _ROW_THREADS
+
+
+class QueryRows(TraceObject):
+    """Rows count the heads of a KV head first, then a request's drafts or beams."""
+
+    def __init__(self, config: AttentionConfig, args: Arguments, shared: SharedMemory) -> None:
+        self.config = config
+        self.args = args
+        self.shared = shared
+        self.thread = cute.arch.thread_idx()[0]
+        self.vectors = config.key_width // (_ROW_THREADS * _VECTOR)
+
+    @cute.jit
+    def number(self) -> None:
+        if self.thread < self.config.rows:
+            row_tile, kv_head, _ = cute.arch.block_idx()
+            group = self.args.settings.group
+            row = row_tile * self.config.rows + self.thread
+            query = divide(row, group)
+            self.shared.row_query[self.thread] = query
+            self.shared.row_head[self.thread] = kv_head * group + row - query * group
+
+    @cute.jit
+    def load_sinks(self) -> None:
+        if self.thread < self.config.rows:
+            sink = Float32(-math.inf)
+            if is_given(self.args.sinks):
+                sink = self.args.sinks[self.shared.row_head[self.thread]] * LOG2_E
+            self.shared.row_sink[self.thread] = sink
+
+    @cute.jit
+    def prefetch(self, request: Request) -> None:
+        """For a producer warp, which reaches a request before the consumers do."""
+        row = cute.arch.lane_idx() & (self.config.rows - 1)
+        query, q = self.shared.row_query[row], self.args.q
+        if query < request.queries:
+            head = q[request.index, request.first_query + query, self.shared.row_head[row], None]
+            for channel in cutlass.range_constexpr(0, self.config.key_width, 64):
+                prefetch_to_l2(head.iterator + cutlass.min(channel, q.shape[3] - 1))
+
+    def stage(self, request: Request) -> None:
+        first = self.thread >> 4
+        rows = [first + step for step in range(0, self.config.rows, _ROWS_AT_ONCE)]
+        loaded = [self._load(request, row) for row in rows]
+        for row, values in zip(rows, loaded, strict=True):
+            self._store(row, values)
+
+    def _channel(self, vector: int) -> Int32:
+        return ((self.thread & (_ROW_THREADS - 1)) + vector * _ROW_THREADS) * _VECTOR
+
+    @cute.jit
+    def _load(self, request: Request, row: Int32) -> cute.Tensor:
+        """This thread's channels of a row. Padding rows and channels are zero."""
+        q, query = self.args.q, self.shared.row_query[row]
+        values = cute.make_rmem_tensor((_VECTOR, self.vectors), q.element_type)
+        values.fill(0.0)
+        if query < request.queries:
+            head = q[request.index, request.first_query + query, self.shared.row_head[row], None]
+            if const_expr(self.config.mode == "append"):
+                self._load_rotated(request, head, values)
+            else:
+                for vector in cutlass.range_constexpr(self.vectors):
+                    if self._channel(vector) < q.shape[3]:
+                        source = vector_at(head, self._channel(vector), _VECTOR)
+                        cute.autovec_copy(source, values[None, vector])
+        return values
+
+    def _load_rotated(self, request: Request, head: cute.Tensor, values: cute.Tensor) -> None:
+        position = rope_position(self.args, request)
+        channels = [self._channel(v) + i for v in range(self.vectors) for i in range(_VECTOR)]
+        elements = [RotatedElement(self.args, head, position, channel) for channel in channels]
+        for index, (channel, element) in enumerate(zip(channels, elements, strict=True)):
+            value = select(channel < head.shape[0], element.value(), 0.0)
+            values[index] = value.to(values.element_type)
+
+    def _store(self, row: Int32, values: cute.Tensor) -> None:
+        operand = DTYPES[self.config.operand_dtype]
+        inverse = Float32(1.0)
+        if values.element_type is not operand:
+            wide = values.load().to(Float32)
+            factor, inverse = _fit_to_fp16(wide)
+            values = cute.make_rmem_tensor(values.shape, operand)
+            values.store((wide * factor).to(operand))
+        self._store_scale(row, inverse)
+
+        pairs = cute.recast_tensor(values, cutlass.Uint32)
+        target = cute.recast_tensor(self.shared.q, cutlass.Uint32)
+        # Widening hands a thread four adjacent channels of K where the MMA expects two pairs that
+        # lie eight apart. A dot product does not mind the order, so Q takes the same one.
+        order = cute.make_layout(
+            (2, 4, self.config.key_width // 16),
+            stride=(4, 1, 8) if self.config.byte_cache else (1, 2, 8),
+        )
+        for vector in range(self.vectors):
+            for pair in range(2):
+                target[row, order((self._channel(vector) >> 1) + pair)] = pairs[pair, vector]
+
+    @cute.jit
+    def _store_scale(self, row: Int32, scale: Float32) -> None:
+        if self.thread & (_ROW_THREADS - 1) == 0:
+            self.shared.row_scale[row] = scale
+
+
+def _fit_to_fp16(values: Any) -> tuple[Float32, Float32]:
+    """The power of two that puts a row's largest value in [2^14, 2^15), and its inverse."""
+    largest = cute.math.abs(values).reduce(cute.ReductionOp.MAX, 0.0, 0)
+    largest = reduce_lanes(Float32(largest), cute.arch.fmax, lanes=_ROW_THREADS)
+    exponent = clamp(largest.bitcast(Int32) >> 23, 64, 254) - 127 - 14
+    return ((127 - exponent) << 23).bitcast(Float32), ((127 + exponent) << 23).bitcast(Float32)

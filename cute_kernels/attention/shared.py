@@ -1,0 +1,96 @@
+"""Shared memory: its layouts, and the barrier that orders the consumers' accesses to it."""
+
+import itertools
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import Float32, Int32, Int64, Uint8
+
+from cute_kernels.attention.config import CONSUMER_THREADS, CONSUMER_WARPS, AttentionConfig
+from cute_kernels.primitives.numeric import DTYPES
+from cute_kernels.primitives.tensors import aligned
+from cute_kernels.primitives.tracing import TraceObject
+
+_CONSUMER_BARRIER = 1
+
+
+def sync_consumers() -> None:
+    cute.arch.barrier(barrier_id=_CONSUMER_BARRIER, number_of_threads=CONSUMER_THREADS)
+
+
+def core_matrix_layout(rows: int, columns: int, dtype: Any) -> cute.Layout:
+    """K-major blocks of 8 rows by 16 bytes: free of bank conflicts without a swizzle."""
+    width = 128 // dtype.width
+    return cute.tile_to_shape(
+        cute.make_layout((8, width), stride=(width, 1)), (rows, columns), order=(1, 0)
+    )
+
+
+def cache_tile_layout(config: AttentionConfig, dtype: Any) -> cute.Layout:
+    """A K or V tile as (token, channel), before the swizzle: columns of one swizzle span each."""
+    span = config.swizzle_bytes * 8 // dtype.width
+    columns = config.row_bytes // config.swizzle_bytes
+    return cute.make_layout(
+        (config.tile_tokens, (span, columns)), stride=(span, (1, span * config.tile_tokens))
+    )
+
+
+def cache_swizzle(config: AttentionConfig, element_bytes: int = 1) -> cute.Swizzle:
+    """TMA's swizzle of 16-byte chunks, on offsets that count elements of the given size."""
+    bits = 3 if config.swizzle_bytes == 128 else 2
+    return cute.make_swizzle(bits, 5 - element_bytes.bit_length(), 3)
+
+
+class SharedMemory(TraceObject):
+    def __init__(self, config: AttentionConfig) -> None:
+        self.config = config
+        self._base = cute.arch.get_dyn_smem(Uint8, alignment=1024)
+        regions = config.shared_regions
+        starts = itertools.accumulate(regions.values(), initial=0)
+        self._offsets = dict(zip(regions, starts, strict=False))
+
+        operand = DTYPES[config.operand_dtype]
+        self.q = self.operand("q", config.key_width, operand)
+        self.p = self.operand("p", config.tile_tokens, operand)
+        self.exchange = cute.make_tensor(
+            self._pointer("exchange", Float32), cute.make_layout((CONSUMER_WARPS, config.rows))
+        )
+        self.row_scale = self._per_row("row_scale", Float32)
+        self.row_sink = self._per_row("row_sink", Float32)
+        self.row_query = self._per_row("row_query", Int32)
+        self.row_head = self._per_row("row_head", Int32)
+        self.barriers = self._pointer("barriers", Int64)
+        self.flag = cute.make_tensor(self._pointer("flag", Int32), cute.make_layout(1))
+
+    def _pointer(self, region: str, dtype: Any) -> cute.Pointer:
+        return cute.recast_ptr(self._base + self._offsets[region], dtype=dtype)
+
+    def _per_row(self, region: str, dtype: Any) -> cute.Tensor:
+        return cute.make_tensor(self._pointer(region, dtype), cute.make_layout(self.config.rows))
+
+    def operand(self, region: str, columns: int, dtype: Any) -> cute.Tensor:
+        """An MMA's B operand, as (query row, column)."""
+        layout = core_matrix_layout(self.config.rows, columns, dtype)
+        return cute.make_tensor(self._pointer(region, dtype), layout)
+
+    def _slot(self, slot: Int32) -> cute.Pointer:
+        return aligned(self._base + slot * self.config.slot_bytes, 1024)
+
+    def tile(self, slot: Int32, dtype: Any, transposed: bool = False) -> cute.Tensor:
+        """A slot for threads to address. With the swizzle in the layout, offsets fold."""
+        layout = cache_tile_layout(self.config, dtype)
+        if transposed:
+            layout = cute.select(layout, [1, 0])
+        swizzled = cute.make_composed_layout(
+            cache_swizzle(self.config, dtype.width // 8), 0, layout
+        )
+        return cute.make_tensor(cute.recast_ptr(self._slot(slot), dtype=dtype), swizzled)
+
+    def unswizzled_tile(self, slot: Int32, dtype: Any) -> cute.Tensor:
+        pointer = cute.recast_ptr(self._slot(slot), dtype=dtype)
+        return cute.make_tensor(pointer, cache_tile_layout(self.config, dtype))
+
+    def async_tile(self, slot: Int32, dtype: Any) -> cute.Tensor:
+        """A slot for TMA and wgmma, which want the swizzle in the pointer."""
+        pointer = cute.recast_ptr(self._slot(slot), cache_swizzle(self.config), dtype)
+        return cute.make_tensor(pointer, cache_tile_layout(self.config, dtype))

@@ -1,0 +1,101 @@
+"""Synchronisation: between warps, between blocks and between kernels."""
+
+import cutlass.cute as cute
+from cutlass import Boolean, Int32, Int64
+
+from cute_kernels.primitives.numeric import select
+from cute_kernels.primitives.ptx import ptx, target_sm
+from cute_kernels.primitives.tracing import TraceObject
+
+
+def wait_for_previous_kernel() -> None:
+    """The PDL wait, which every global access must follow. It does nothing without PDL."""
+    if target_sm() >= 90:
+        ptx("griddepcontrol.wait;", None, pure=False)
+        ptx("griddepcontrol.launch_dependents;", None, pure=False)
+
+
+def prefetch_to_l2(pointer: cute.Pointer) -> None:
+    """A hint, so it may precede the PDL wait."""
+    ptx("prefetch.global.L2 [$0];", None, Int64(pointer.toint()), pure=False)
+
+
+def is_last_to_arrive(counter: cute.Pointer, expected: Int32) -> Boolean:
+    """Count one arrival. The last one leaves the counter at zero, ready for the next launch."""
+    last = expected - 1
+    text = "atom.acq_rel.gpu.global.inc.u32 $0, [$1], $2;"
+    return ptx(text, Int32, Int64(counter.toint()), last, pure=False) == last
+
+
+def _address(barrier: cute.Pointer) -> Int32:
+    return Int32(barrier.toint())
+
+
+def init_barrier(barrier: cute.Pointer, arrivals: int) -> None:
+    ptx(f"mbarrier.init.shared.b64 [$0], {arrivals};", None, _address(barrier), pure=False)
+
+
+def wait_barrier(barrier: cute.Pointer, parity: Int32) -> None:
+    wait = "try_wait" if target_sm() >= 90 else "test_wait"
+    text = f"{{.reg .pred p; AGAIN: mbarrier.{wait}.parity.shared.b64 p, [$0], $1; @!p bra AGAIN;}}"
+    ptx(text, None, _address(barrier), parity, pure=False)
+
+
+def arrive_once_per_warp(barrier: cute.Pointer) -> None:
+    cute.arch.sync_warp()
+    text = (
+        "{.reg .pred p; .reg .b64 state; setp.eq.s32 p, $1, 0;"
+        " @p mbarrier.arrive.shared.b64 state, [$0];}"
+    )
+    ptx(text, None, _address(barrier), cute.arch.lane_idx(), pure=False)
+
+
+def arrive_after_async_copies(barrier: cute.Pointer) -> None:
+    ptx("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", None, _address(barrier), pure=False)
+
+
+class Ring(TraceObject):
+    """One thread's place in a ring of shared-memory slots, each with a full and an empty barrier.
+
+    The DSL's own pipelines need SM90; this one also runs on SM80.
+    """
+
+    def __init__(self, barriers: cute.Pointer, slots: int) -> None:
+        self.barriers = barriers
+        self.slots = slots
+        # In a register tensor, the position survives dynamic loops.
+        self.position = cute.make_rmem_tensor(2, Int32)
+        self.position.fill(0)
+
+    def init_barriers(self, producer_arrivals: int, consumer_warps: int) -> None:
+        for slot in range(self.slots):
+            init_barrier(self.full(slot), producer_arrivals)
+            init_barrier(self._empty(slot), consumer_warps)
+
+    def full(self, slot: Int32) -> cute.Pointer:
+        return self.barriers + slot
+
+    def _empty(self, slot: Int32) -> cute.Pointer:
+        return self.barriers + self.slots + slot
+
+    def _advance(self) -> tuple[Int32, Int32]:
+        slot, lap = self.position[0], self.position[1]
+        wraps = slot == self.slots - 1
+        self.position[0] = select(wraps, Int32(0), slot + 1)
+        self.position[1] = select(wraps, lap ^ 1, lap)
+        return slot, lap
+
+    def next_empty(self) -> Int32:
+        """The producer's next slot, once every consumer has released it."""
+        slot, lap = self._advance()
+        wait_barrier(self._empty(slot), lap ^ 1)
+        return slot
+
+    def next_full(self) -> Int32:
+        """A consumer's next slot, once its data has landed."""
+        slot, lap = self._advance()
+        wait_barrier(self.full(slot), lap)
+        return slot
+
+    def release(self, slot: Int32) -> None:
+        arrive_once_per_warp(self._empty(slot))

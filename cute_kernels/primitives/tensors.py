@@ -1,0 +1,52 @@
+"""Kernel arguments: their compile-time stand-ins, and the optional ones."""
+
+from typing import Any, NamedTuple
+
+import cutlass.cute as cute
+from cutlass import Float32
+from cutlass.cute.runtime import make_fake_tensor
+
+
+def fake_tensor(dtype: Any, rank: int, *, dense_rows: bool = False, align: int = 0) -> cute.Tensor:
+    """Any shape and any 64-bit strides; with `dense_rows`, the last stride is 1."""
+    shape = tuple(cute.sym_int32() for _ in range(rank))
+    strides = [cute.sym_int64() for _ in range(rank)]
+    if dense_rows:
+        strides[-1] = 1
+    return make_fake_tensor(dtype, shape, tuple(strides), assumed_align=align or dtype.width // 8)
+
+
+def is_given(tensor: cute.Tensor) -> Any:
+    """An absent optional tensor arrives empty, so that one compiled kernel serves both cases."""
+    return tensor.shape[0] > 0
+
+
+def aligned(pointer: cute.Pointer, alignment: int) -> cute.Pointer:
+    """The same address, with the alignment that the host has checked."""
+    return cute.make_ptr(pointer.dtype, pointer.toint(), pointer.memspace, assumed_align=alignment)
+
+
+def vector_at(tensor: cute.Tensor, coordinate: Any, length: int) -> cute.Tensor:
+    """`length` adjacent elements that are aligned for one access."""
+    pointer = tensor.iterator + cute.crd2idx(coordinate, tensor.layout)
+    size = length * tensor.element_type.width // 8
+    return cute.make_tensor(aligned(pointer, min(size, 16)), cute.make_layout(length))
+
+
+class Scale(NamedTuple):
+    """A host float, or a one-element device tensor that replaces it."""
+
+    constant: Float32
+    tensor: cute.Tensor
+
+
+def fake_scale() -> tuple[Float32, cute.Tensor]:
+    return Float32(1), fake_tensor(Float32, 1)
+
+
+@cute.jit
+def read_scale(scale: Scale) -> Float32:
+    value, tensor = scale
+    if is_given(tensor):
+        value = tensor[0]
+    return value

@@ -1,0 +1,36 @@
+"""Reductions and scans across the lanes of a warp."""
+
+from collections.abc import Callable
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import Int32, Uint32
+
+from cute_kernels.primitives.numeric import select
+
+
+def warp_index() -> Int32:
+    return cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] >> 5)
+
+
+def reduce_lanes(value: Any, op: Callable[[Any, Any], Any], lanes: int = 32, step: int = 1) -> Any:
+    """Combine each group of `lanes` lanes that lie `step` apart. All of them get the result."""
+    for level in range(lanes.bit_length() - 1):
+        value = op(value, cute.arch.shuffle_sync_bfly(value, step << level))
+    return value
+
+
+def sum_lanes(value: Int32) -> Int32:
+    return Int32(cute.arch.warp_redux_sync(value, "add"))
+
+
+def count_lanes(condition: Any) -> Int32:
+    return Int32(cute.arch.popc(Uint32(cute.arch.vote_ballot_sync(condition))))
+
+
+def inclusive_sum(value: Int32) -> Int32:
+    lane = cute.arch.lane_idx()
+    for distance in (1, 2, 4, 8, 16):
+        below = cute.arch.shuffle_sync_up(value, distance, mask_and_clamp=0)
+        value += select(lane >= distance, below, 0)
+    return value

@@ -1,0 +1,1 @@
+"""The operators in plain PyTorch: the CPU path and the tests' oracle. Private."""

@@ -1,0 +1,139 @@
+"""Which attention kernel serves a problem, with which tiles, on how many blocks."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+from cute_kernels.attention.config import AttentionConfig, dtype_bytes, partial_floats
+from cute_kernels.launch.arch import KIB, Arch, named_arch
+from cute_kernels.launch.attention.call import Problem
+from cute_kernels.launch.selection import Selection, choose
+
+ROW_BUCKETS = (8, 16, 32)
+# More in flight lets the blocks of neighbouring heads drift apart, and costs bandwidth.
+RING_BYTES_PER_SM = 96 * KIB
+MAX_BOX_TOKENS = 64
+
+
+def _objection(problem: Problem, arch: Arch, kernel: str) -> str | None:
+    if kernel == "hopper":
+        if arch.sm != 90:
+            return f"it needs sm_90, not {arch.name}"
+        if problem.cache_dtype == "int8":
+            return "it does not read int8 caches"
+        if problem.mode == "beams":
+            return "TMA cannot follow a cache indirection token by token"
+    return None
+
+
+def split_kernel_name(kernel: str | None, arch: Arch) -> tuple[str | None, Arch]:
+    """ "ampere@sm_86" asks for that architecture's tiles, on whatever GPU runs the call."""
+    if not isinstance(kernel, str) or "@" not in kernel:
+        return kernel, arch
+    name, _, tiles = kernel.partition("@")
+    return name, named_arch(tiles)
+
+
+def fit_ring(config: AttentionConfig, arch: Arch) -> AttentionConfig | None:
+    """Two blocks on an SM hide each other's latency, if each still gets three slots."""
+    for blocks, least_slots in ((2, 3), (1, 2)):
+        spare = arch.shared_per_block(blocks) - dataclasses.replace(config, slots=0).shared_bytes
+        fitting = spare // (config.slot_bytes + 16)
+        if fitting >= least_slots:
+            slots = min(fitting, max(3, RING_BYTES_PER_SM // blocks // config.slot_bytes))
+            # With room for one block more, PDL places the next launch unevenly: up to 14% slower.
+            padded = arch.shared_per_block(blocks + 1) + KIB
+            return dataclasses.replace(
+                config, slots=slots, blocks_per_sm=blocks, min_shared_bytes=padded
+            )
+    return None
+
+
+def _rows(problem: Problem, width: int) -> int:
+    # Beams with no shared prompt read nothing in common, so they gain nothing from one tile.
+    apart = problem.mode == "beams" and not problem.shared_context
+    wanted = problem.group * (1 if apart else problem.queries)
+    buckets = ROW_BUCKETS if width <= 128 else ROW_BUCKETS[:2]
+    return next((rows for rows in buckets if rows >= wanted), buckets[-1])
+
+
+def select_attention(problem: Problem, arch: Arch) -> Selection:
+    forced, tile_arch = split_kernel_name(problem.kernel, arch)
+    kernel, passed_over = choose(
+        ("hopper", "ampere"), lambda name: _objection(problem, arch, name), forced
+    )
+    width = -(-problem.head_dim // 64) * 64
+    rows = _rows(problem, width)
+    narrow = width * dtype_bytes(problem.cache_dtype) <= 128 and rows == ROW_BUCKETS[0]
+    tile_tokens = 128 if kernel == "hopper" and narrow and problem.split_size is None else 64
+    config = AttentionConfig(
+        kernel=kernel,
+        mode=problem.mode,
+        q_dtype=problem.q_dtype,
+        cache_dtype=problem.cache_dtype,
+        out_dtype=problem.out_dtype,
+        rope_dtype=problem.rope_dtype,
+        key_width=width,
+        value_width=width,
+        rows=rows,
+        tile_tokens=tile_tokens,
+        box_tokens=min(problem.page_size, MAX_BOX_TOKENS) if kernel == "hopper" else 0,
+        slots=0,
+        blocks_per_sm=0,
+        min_shared_bytes=0,
+        softcap=problem.softcap,
+        fixed_splits=problem.split_size is not None,
+        native_fp8=arch.converts_fp8 and tile_arch.converts_fp8,
+    )
+    return Selection(kernel, fit_for(config, problem, tile_arch, arch), passed_over)
+
+
+def fit_for(
+    config: AttentionConfig, problem: Problem, tile_arch: Arch, arch: Arch
+) -> AttentionConfig:
+    fitted = fit_ring(config, tile_arch)
+    if fitted is None or fitted.shared_bytes > arch.shared_per_block():
+        raise ValueError(
+            f"kernel={problem.kernel!r} cannot serve this call: its tiles need more shared "
+            f"memory than {arch.name} has"
+        )
+    return fitted
+
+
+class Grid(NamedTuple):
+    row_tiles: int
+    shares: int
+    beams_per_tile: int
+    partial_bytes: int
+
+
+def plan_grid(problem: Problem, config: AttentionConfig, arch: Arch) -> Grid:
+    """From shapes alone, so that a captured graph stays right for any lengths."""
+    row_tiles = max(1, -(-problem.group * problem.queries // config.rows))
+    columns = row_tiles * problem.kv_heads
+    beams = 0
+    tiles = -(-problem.capacity // config.tile_tokens)
+    if problem.mode == "beams":
+        # A row tile can start part-way through a beam's heads, at any multiple of the gcd.
+        reach = config.rows + problem.group - math.gcd(config.rows, problem.group)
+        beams = min(problem.queries, -(-reach // problem.group))
+        tiles = (tiles + 1) * beams
+    tiles_per_unit = (problem.split_size or config.tile_tokens) // config.tile_tokens
+    units = problem.batch * max(1, -(-tiles // tiles_per_unit))
+
+    blocks = arch.sm_count * config.blocks_per_sm
+    shares = _align_shares(max(1, min(blocks // columns, units)), problem.batch)
+    if problem.split_size is None:
+        slots = 2 * (blocks // columns) if blocks // columns > 1 else 0
+    else:
+        slots = units if units > problem.batch else 0
+    partial_bytes = slots * columns * 4 * partial_floats(config.rows, config.value_width)
+    return Grid(row_tiles, shares, beams, partial_bytes)
+
+
+def _align_shares(shares: int, batch: int) -> int:
+    """Give up a few blocks if the cuts then fall between requests of equal length."""
+    for fewer in range(shares, shares - shares // 16 - 1, -1):
+        if batch % fewer == 0 or fewer % max(batch, 1) == 0:
+            return fewer
+    return shares

@@ -1,0 +1,26 @@
+"""From torch arguments to what a compiled kernel takes."""
+
+import functools
+from typing import Any
+
+import torch
+
+Scale = float | torch.Tensor
+
+
+@functools.cache
+def absent(device: torch.device, dtype: torch.dtype, rank: int) -> torch.Tensor:
+    """Stands for an optional tensor that was not given. It owns no memory."""
+    return torch.empty((0,) * rank, dtype=dtype, device=device)
+
+
+def as_int32(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.dtype is torch.int32 else tensor.view(torch.int32)
+
+
+def split_scale(scale: Any, no_tensor: torch.Tensor) -> tuple[float, torch.Tensor]:
+    if type(scale) is float:
+        return scale, no_tensor
+    if isinstance(scale, torch.Tensor):
+        return 1.0, scale if scale.ndim == 1 else scale.view(1)
+    return float(scale), no_tensor

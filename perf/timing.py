@@ -1,0 +1,45 @@
+"""Timing: CUDA graphs of back-to-back calls that keep the L2 cold."""
+
+import statistics
+from collections.abc import Callable, Sequence
+
+import torch
+
+COLD_BYTES = 300e6
+MIN_CALLS = 8
+MAX_SETS = 2048
+REPLAYS = 9
+
+
+def input_sets(nbytes: float) -> int:
+    """How many distinct inputs of this size to cycle through."""
+    return min(MAX_SETS, int(-(-COLD_BYTES // nbytes)))
+
+
+def time_calls(calls: Sequence[Callable[[], object]]) -> list[float]:
+    """Microseconds for one call, from each replay of a graph that cycles through `calls`."""
+    rounds = -(-MIN_CALLS // len(calls))
+    calls[0]()
+    graph = torch.cuda.CUDAGraph()
+    # Not torch.cuda.graph(), which collects garbage and empties the allocator's cache each time.
+    stream = torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        graph.capture_begin()
+        try:
+            for call in list(calls) * rounds:
+                call()
+        finally:
+            graph.capture_end()
+    # The first replay only keeps the GPU busy while the host queues the others.
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
+    for event in events:
+        graph.replay()
+        event.record()
+    torch.cuda.synchronize()
+    pairs = zip(events, events[1:], strict=False)
+    return [start.elapsed_time(stop) * 1e3 / (rounds * len(calls)) for start, stop in pairs]
+
+
+def median_time(calls: Sequence[Callable[[], object]]) -> float:
+    return statistics.median(time_calls(calls))

@@ -1,0 +1,20 @@
+import pytest
+import torch
+
+
+def pytest_runtest_setup(item):
+    needs = {mark.name for mark in item.iter_markers()}
+    if needs & {"gpu", "hopper"} and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    if "hopper" in needs and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs an SM90 GPU")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param

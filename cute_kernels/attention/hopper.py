@@ -81,15 +81,14 @@ class HalfProducts:
 
     def scores(self, slot: Int32) -> cute.Tensor:
         scores = make_accumulator(self.config.tile_tokens, self.config.rows)
-        self._multiply(self.score_mma, scores, self.shared.async_tile(slot, self.dtype), False)
+        self._multiply(self.score_mma, scores, self.shared.tile(slot, self.dtype), False)
         return scores
 
     def store_weights(self, weights: cute.Tensor) -> None:
         store_weights(weights, self.fragments, self.shared)
 
     def accumulate(self, slot: Int32, output: cute.Tensor) -> None:
-        tile = self.shared.async_tile(slot, self.dtype)
-        transposed = cute.make_tensor(tile.iterator, cute.select(tile.layout, [1, 0]))
+        transposed = self.shared.tile(slot, self.dtype, transposed=True)
         values = cute.local_tile(
             transposed, (self.config.value_width, self.config.tile_tokens), (0, 0)
         )

@@ -35,10 +35,9 @@ def cache_tile_layout(config: AttentionConfig, dtype: Any) -> cute.Layout:
     )
 
 
-def cache_swizzle(config: AttentionConfig, element_bytes: int = 1) -> cute.Swizzle:
-    """TMA's swizzle of 16-byte chunks, on offsets that count elements of the given size."""
-    bits = 3 if config.swizzle_bytes == 128 else 2
-    return cute.make_swizzle(bits, 5 - element_bytes.bit_length(), 3)
+def cache_swizzle(config: AttentionConfig) -> cute.Swizzle:
+    """TMA's swizzle of 16-byte chunks, on byte addresses."""
+    return cute.make_swizzle(3 if config.swizzle_bytes == 128 else 2, 4, 3)
 
 
 class SharedMemory(TraceObject):
@@ -76,21 +75,12 @@ class SharedMemory(TraceObject):
     def _slot(self, slot: Int32) -> cute.Pointer:
         return aligned(self._base + slot * self.config.slot_bytes, 1024)
 
-    def tile(self, slot: Int32, dtype: Any, transposed: bool = False) -> cute.Tensor:
-        """A slot for threads to address. With the swizzle in the layout, offsets fold."""
-        layout = cache_tile_layout(self.config, dtype)
-        if transposed:
-            layout = cute.select(layout, [1, 0])
-        swizzled = cute.make_composed_layout(
-            cache_swizzle(self.config, dtype.width // 8), 0, layout
-        )
-        return cute.make_tensor(cute.recast_ptr(self._slot(slot), dtype=dtype), swizzled)
-
     def unswizzled_tile(self, slot: Int32, dtype: Any) -> cute.Tensor:
         pointer = cute.recast_ptr(self._slot(slot), dtype=dtype)
         return cute.make_tensor(pointer, cache_tile_layout(self.config, dtype))
 
-    def async_tile(self, slot: Int32, dtype: Any) -> cute.Tensor:
-        """A slot for TMA and wgmma, which want the swizzle in the pointer."""
+    def tile(self, slot: Int32, dtype: Any, transposed: bool = False) -> cute.Tensor:
+        """The swizzle is in the pointer: in a composed layout, the DSL mis-slices it."""
+        layout = cache_tile_layout(self.config, dtype)
         pointer = cute.recast_ptr(self._slot(slot), cache_swizzle(self.config), dtype)
-        return cute.make_tensor(pointer, cache_tile_layout(self.config, dtype))
+        return cute.make_tensor(pointer, cute.select(layout, [1, 0]) if transposed else layout)

@@ -91,7 +91,7 @@ class TmaLoader(TraceObject):
             0,
             cute.make_layout(1),
             cute.group_modes(
-                cute.flat_divide(self.shared.async_tile(slot, cache.element_type), box), 0, 2
+                cute.flat_divide(self.shared.tile(slot, cache.element_type), box), 0, 2
             ),
             cute.group_modes(cute.flat_divide(descriptor.coordinates, box), 0, 2),
         )

@@ -29,9 +29,14 @@ def clamp(value: Int32, low: Any, high: Any) -> Int32:
     return cutlass.max(cutlass.min(value, high), low)
 
 
+def unsigned(value: Any) -> Uint32:
+    """A bitcast, because `Uint32(extent)` of a tensor's extent still compares as signed."""
+    return Uint32(value) if isinstance(value, int) else Int32(value).bitcast(Uint32)
+
+
 def divide(numerator: Any, denominator: Any) -> Int32:
     """Floor division of non-negative integers, without the signed form's corrections."""
-    return Int32(Uint32(numerator) // Uint32(denominator))
+    return Int32(unsigned(numerator) // unsigned(denominator))
 
 
 def divide_up(numerator: Any, denominator: Any) -> Int32:
@@ -39,7 +44,7 @@ def divide_up(numerator: Any, denominator: Any) -> Int32:
 
 
 def in_range(index: Int32, count: Any) -> cutlass.Boolean:
-    return Uint32(index) < Uint32(count)
+    return unsigned(index) < unsigned(count)
 
 
 def exp2(x: Float32) -> Float32:

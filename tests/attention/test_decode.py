@@ -194,8 +194,9 @@ def test_one_rows_nan_stays_in_that_row(backend):
 @pytest.mark.parametrize("out_dtype", [FP8, INT8])
 def test_8_bit_output_rounds_and_saturates(backend, out_dtype):
     problem = make_problem(backend, LENGTHS, out_dtype=out_dtype, out_scale=1 / 256)
+    problem["q"][0] = 0
     out, _ = check(problem)
-    # With one token the output is V itself, times a power of two.
+    # With one token and a zero logit, the output is exactly V times a power of two.
     value = problem["v_cache"][problem["page_table"][0, 0].item(), 0].double()
     assert same_bits(out[0], round_to(value.repeat_interleave(8, 0) * 256, out_dtype))
     assert out[0].float().abs().max() == (448 if out_dtype == FP8 else 127)

@@ -7,6 +7,7 @@ from cutlass import Float32, Int32
 from cute_kernels.attention.arguments import Arguments
 from cute_kernels.attention.config import CONSUMER_THREADS, AttentionConfig
 from cute_kernels.attention.request import Request
+from cute_kernels.attention.roles import consumer_thread, kv_head
 from cute_kernels.attention.rope import RotatedElement, rope_position
 from cute_kernels.attention.shared import SharedMemory
 from cute_kernels.primitives.numeric import DTYPES, as_storage, in_range, narrow, storage_type
@@ -29,14 +30,14 @@ class NewToken(TraceObject):
         self.shared = shared
         self.dtype = DTYPES[config.cache_dtype]
         self.scales = read_scale(args.k_scale), read_scale(args.v_scale)
-        thread = cute.arch.thread_idx()[0]
+        thread = consumer_thread()
         self.channels = [thread + first for first in range(0, config.key_width, CONSUMER_THREADS)]
         self.stored = cute.make_rmem_tensor((len(self.channels), 2), storage_type(self.dtype))
 
     def append(self, request: Request) -> None:
         args = self.args
         kv_heads, last_channel = args.k_cache.shape[2], args.q.shape[3] - 1
-        head = kv_heads * args.settings.group + cute.arch.block_idx()[1]
+        head = kv_heads * args.settings.group + kv_head(self.config)
         page = args.page_table[request.index, (request.length - 1) >> args.settings.page_shift]
         position = rope_position(args, request)
         key, value = (args.q[request.index, 0, h, None] for h in (head, head + kv_heads))
@@ -50,7 +51,7 @@ class NewToken(TraceObject):
 
     @cute.jit
     def _write_cache(self, request: Request, page: Int32) -> None:
-        row_tile, head, _ = cute.arch.block_idx()
+        row_tile, head = cute.arch.block_idx()[0], kv_head(self.config)
         keys, values = as_storage(self.args.k_cache), as_storage(self.args.v_cache)
         page_size, head_dim, _, pages = keys.shape
         slot = (request.length - 1) & (page_size - 1)

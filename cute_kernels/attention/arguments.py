@@ -123,7 +123,7 @@ def make_arguments(config: AttentionConfig, given: Operands, settings: Settings)
         out=_by_request_and_query(config, given.out),
         lse=_by_request_and_query(config, given.lse),
         counters=cute.recast_ptr(workspace, dtype=Int32),
-        partials=cute.recast_ptr(aligned(workspace + counter_bytes, 16), dtype=Float32),
+        partials=aligned(workspace + counter_bytes, 16),
         sinks=given.sinks,
         softmax_scale=Scale(given.softmax_scale, given.softmax_scale_tensor),
         k_scale=Scale(given.k_scale, given.k_scale_tensor),

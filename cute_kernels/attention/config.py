@@ -8,16 +8,14 @@ CONSUMER_THREADS = 32 * CONSUMER_WARPS
 # The share of a workspace, from its start, that holds arrival counters.
 WORKSPACE_PER_COUNTER_BYTE = 256
 
+# One warpgroup merges this many pieces of a request. More go through a tree.
+MAX_MERGED_PIECES = 48
+
 Mode = Literal["single", "drafts", "ragged", "append", "beams"]
 
 
 def dtype_bytes(name: str) -> int:
     return {"float32": 4, "float16": 2, "bfloat16": 2, "float8_e4m3fn": 1, "int8": 1}[name]
-
-
-def partial_floats(rows: int, value_width: int) -> int:
-    """A partial result: each row's output, and the reference and sum of its softmax."""
-    return rows * (value_width + 2)
 
 
 @dataclass(frozen=True)
@@ -34,6 +32,7 @@ class AttentionConfig:
     tile_tokens: int
     box_tokens: int  # tokens in one TMA copy, or 0 without TMA
     slots: int  # K or V tiles in the ring
+    heads_per_block: int  # KV heads, each with its own consumer warpgroup
     blocks_per_sm: int
     min_shared_bytes: int
     softcap: bool
@@ -54,6 +53,16 @@ class AttentionConfig:
         return "float16" if self.byte_cache else self.cache_dtype
 
     @property
+    def partial_dtype(self) -> str:
+        """Means of 8-bit values fit fp16, which halves what a merge reads."""
+        return "float16" if self.byte_cache else "float32"
+
+    @property
+    def partial_bytes(self) -> int:
+        """One piece's result: each row's output, and the reference and total of its softmax."""
+        return self.rows * (self.value_width * dtype_bytes(self.partial_dtype) + 8)
+
+    @property
     def row_bytes(self) -> int:
         return self.key_width * dtype_bytes(self.cache_dtype)
 
@@ -62,28 +71,32 @@ class AttentionConfig:
         return 128 if self.row_bytes % 128 == 0 else 64
 
     @property
-    def slot_bytes(self) -> int:
+    def tile_bytes(self) -> int:
         return self.tile_tokens * self.row_bytes
 
     @property
-    def shared_regions(self) -> dict[str, int]:
-        """The size of each part of shared memory, in address order."""
+    def slot_bytes(self) -> int:
+        return self.heads_per_block * self.tile_bytes
+
+    @property
+    def head_regions(self) -> dict[str, int]:
+        """Shared memory holds the ring, then these for each head, then the ring's barriers."""
         return {
-            "ring": self.slots * self.slot_bytes,
             "q": self.rows * self.key_width * 2,
             "p": self.rows * self.tile_tokens * 2,
             "exchange": self.rows * CONSUMER_WARPS * 4,
+            "piece_weights": self.rows * MAX_MERGED_PIECES * 4,
             "row_scale": self.rows * 4,
             "row_sink": self.rows * 4,
             "row_query": self.rows * 4,
             "row_head": self.rows * 4,
-            "barriers": self.slots * 16,
-            "flag": 16,
+            "flag": 128,
         }
 
     @property
     def shared_bytes(self) -> int:
-        return max(sum(self.shared_regions.values()), self.min_shared_bytes)
+        heads = self.heads_per_block * sum(self.head_regions.values())
+        return max(self.slots * (self.slot_bytes + 16) + heads, self.min_shared_bytes)
 
     def build(self) -> tuple[Any, tuple[Any, ...]]:
         """The function to compile, and stand-ins for its arguments."""

@@ -18,14 +18,15 @@ from cute_kernels.attention.fragments import Fragments
 from cute_kernels.attention.logits import Logits
 from cute_kernels.attention.merge import Merger
 from cute_kernels.attention.output import Output
-from cute_kernels.attention.paging import prefetch_next_request, prefetch_tables
+from cute_kernels.attention.paging import prefetch_next_request, prefetch_tables, warm_page_table
 from cute_kernels.attention.query import QueryRows
 from cute_kernels.attention.request import Request, Tile, locate_tile
+from cute_kernels.attention.roles import sync_consumers
 from cute_kernels.attention.schedule import Schedule, Segment
-from cute_kernels.attention.shared import SharedMemory, sync_consumers
+from cute_kernels.attention.shared import SharedMemory
 from cute_kernels.attention.signature import Operands, Settings
 from cute_kernels.attention.softmax import OnlineSoftmax
-from cute_kernels.primitives.sync import Ring, wait_for_previous_kernel
+from cute_kernels.primitives.sync import Ring, keep_alive, wait_for_previous_kernel
 from cute_kernels.primitives.tracing import TraceObject
 from cute_kernels.primitives.warp import warp_index
 
@@ -72,14 +73,15 @@ class Decode:
 
     def publish_operands(self) -> None:
         """Make the consumers' writes to shared memory visible to each other's MMAs."""
-        sync_consumers()
+        sync_consumers(self.config)
 
     @cute.jit
     def __call__(self, operands: Operands, settings: Settings, stream: cuda.CUstream) -> None:
         args = make_arguments(self.config, operands, settings)
+        heads = self.config.heads_per_block
         self.attention(args, self.make_descriptors(args)).launch(
-            grid=(settings.row_tiles, args.k_cache.shape[2], settings.shares),
-            block=(CONSUMER_THREADS + 32 * self.producer_warps, 1, 1),
+            grid=(settings.row_tiles, args.k_cache.shape[2] // heads, settings.shares),
+            block=(heads * CONSUMER_THREADS + 32 * self.producer_warps, 1, 1),
             smem=self.config.shared_bytes,
             min_blocks_per_mp=self.config.blocks_per_sm,
             preferred_smem_carveout=100,  # left out, the DSL asks a GPU, and there may be none
@@ -92,26 +94,26 @@ class Decode:
         shared = SharedMemory(self.config)
         ring = Ring(shared.barriers, self.config.slots)
         rows = QueryRows(self.config, args, shared)
-        if cute.arch.thread_idx()[0] == CONSUMER_THREADS:
-            ring.init_barriers(self.producer_arrivals, CONSUMER_WARPS)
+        consumer_warps = CONSUMER_WARPS * self.config.heads_per_block
+        if cute.arch.thread_idx()[0] == 32 * consumer_warps:
+            ring.init_barriers(self.producer_arrivals, consumer_warps)
             self.set_up(descriptors)
-        rows.number()
+        if warp_index() < consumer_warps:
+            rows.number()
         prefetch_tables(args)
         cute.arch.sync_threads()
         wait_for_previous_kernel()
 
-        if warp_index() >= CONSUMER_WARPS:
-            self.produce(args, rows, self.make_loader(args, descriptors, shared, ring))
+        if warp_index() >= consumer_warps:
+            self.produce(args, self.make_loader(args, descriptors, shared, ring))
         else:
             Consumer(self, args, shared, ring, rows).run()
 
     @cute.jit
-    def produce(self, args: Arguments, rows: QueryRows, loader: Loader) -> None:
+    def produce(self, args: Arguments, loader: Loader) -> None:
         schedule = Schedule(self.config, args)
         while schedule.has_work():
             segment = schedule.next_segment()
-            rows.prefetch(segment.request)
-            prefetch_next_request(args, segment.request)
             loader.load(segment)
 
 
@@ -123,7 +125,9 @@ class Consumer(TraceObject):
         fragments = Fragments(config)
         self.kernel, self.config, self.args = kernel, config, args
         self.shared, self.ring, self.rows = shared, ring, rows
+        guessed_page = warm_page_table(args)
         self.schedule = Schedule(config, args)
+        keep_alive(guessed_page, shared.flag.iterator + 1)
         self.products = kernel.make_products(fragments, shared)
         self.logits = Logits(config, args, fragments, shared)
         self.softmax = OnlineSoftmax(config, fragments, shared)
@@ -147,12 +151,14 @@ class Consumer(TraceObject):
         if const_expr(self.config.mode == "append"):
             if (segment.stop_tile == request.tiles) & (request.length > 0):
                 self.new_token.append(request)
+        self.rows.prefetch(request)
+        prefetch_next_request(self.args, request)
         self.softmax.reset()
         self.kernel.publish_operands()
         self.logits.start_request()
         for number in cutlass.range(segment.first_tile, segment.stop_tile, unroll=1):
             self._attend_tile(request, number)
-        self.softmax.complete_totals()
+        self.softmax.finish()
         if self.merger.merge(segment.pieces):
             self.output.write(request)
 

@@ -9,6 +9,7 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32
 
 from cute_kernels.attention.config import CONSUMER_WARPS, AttentionConfig
+from cute_kernels.attention.roles import consumer_thread
 from cute_kernels.primitives.tracing import TraceObject
 
 MMA_M = 16 * CONSUMER_WARPS
@@ -30,7 +31,7 @@ class Fragments(TraceObject):
     """Maps an accumulator's indices to tokens, channels and query rows."""
 
     def __init__(self, config: AttentionConfig) -> None:
-        self.thread = cute.arch.thread_idx()[0]
+        self.thread = consumer_thread()
         self.warp, self.quad, self.quad_lane = (
             self.thread >> 5,
             (self.thread >> 2) & 7,
@@ -54,6 +55,6 @@ class Fragments(TraceObject):
     def channel(self, index: int) -> Int32:
         return self._along_m(index, self.channels, *self._channel_strides)
 
-    def row(self, index: int) -> Int32:
+    def row(self, index: Int32 | int) -> Int32:
         layout = cute.make_layout((4, (2, self.rows // 2)), stride=(2, (1, 8)))
         return layout((self.quad_lane, index))

@@ -4,99 +4,166 @@ Each piece leaves its partial result in the workspace, and the last block to arr
 piece order, so the bits do not depend on which block that is. No block ever waits for another.
 """
 
-import math
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32, Int64, Uint8, Uint32
 
 from cute_kernels.attention.arguments import Arguments
-from cute_kernels.attention.config import CONSUMER_THREADS, AttentionConfig, partial_floats
-from cute_kernels.attention.fragments import make_accumulator
+from cute_kernels.attention.config import CONSUMER_THREADS, MAX_MERGED_PIECES, AttentionConfig
+from cute_kernels.attention.fragments import flat, make_accumulator
+from cute_kernels.attention.roles import kv_head, sync_consumers
 from cute_kernels.attention.schedule import Pieces
-from cute_kernels.attention.shared import SharedMemory, sync_consumers
-from cute_kernels.attention.softmax import OnlineSoftmax
-from cute_kernels.primitives.numeric import divide, divide_up, select
+from cute_kernels.attention.shared import SharedMemory
+from cute_kernels.attention.softmax import NOTHING_SEEN, OnlineSoftmax
+from cute_kernels.primitives.numeric import DTYPES, divide, divide_up, exp2, fma, select, unsigned
 from cute_kernels.primitives.sync import is_last_to_arrive
 from cute_kernels.primitives.tensors import aligned
 from cute_kernels.primitives.tracing import TraceObject
+from cute_kernels.primitives.warp import reduce_lanes
 
-# One block merges up to MAX_FLAT pieces. More go through a tree, FAN_IN at a node.
-MAX_FLAT = 40
-FAN_IN = 16
-_LOAD_REGISTERS = 96
+FAN_IN = 16  # below the root of a merge tree
+_PIECES_PER_BRANCH = 4
+
+
+class Children(NamedTuple):
+    """The pieces that one merge adds up: `count` of them from `leader` on, `step` apart."""
+
+    pieces: Pieces
+    leader: Int32
+    step: Int32
+    count: Int32  # type: ignore[assignment]
+
+
+@cute.jit
+def _copy_or_clear(wanted: Boolean, source: cute.Tensor, target: cute.Tensor) -> None:
+    target.fill(0)
+    if wanted:
+        cute.autovec_copy(source, target)
 
 
 class Merger(TraceObject):
     def __init__(
         self, config: AttentionConfig, args: Arguments, shared: SharedMemory, state: OnlineSoftmax
     ) -> None:
-        self.config = config
-        self.args = args
-        self.flag = shared.flag
-        self.state = state
+        self.config, self.args, self.shared, self.state = config, args, shared, state
         self.fragments = state.fragments
-        registers = cute.size(state.output) + 2 * self.fragments.rows
-        self.pieces_in_flight = max(1, (_LOAD_REGISTERS + 12 - registers) // registers)
+        self.dtype = DTYPES[config.partial_dtype]
+        elements = cute.size(state.output)
+        words = elements * self.dtype.width // 32
+        self.vector = min(4, words & -words)
+        self.shape = (self.vector, words // self.vector)
+        # A merge is a chain of round trips to the L2, so as many pieces as fit are read at once.
+        spare_registers = (104 if config.heads_per_block <= 2 else 44) - elements - (config.rows - 8)
+        in_flight = max(1, min(24, spare_registers // words))
+        self.branch = min(in_flight, _PIECES_PER_BRANCH)  # which divides MAX_MERGED_PIECES
+        self.in_flight = in_flight // self.branch * self.branch
 
-    def _slot(self, pieces: Pieces, piece: Int32) -> Int32:
-        row_tile, head, _ = cute.arch.block_idx()
-        row_tiles, heads, _ = cute.arch.grid_dim()
-        slot = select(piece == 0, pieces.first_slot, pieces.slot_base + piece)
-        return (slot * heads + head) * row_tiles + row_tile
+    def _slot(self, pieces: Pieces, piece: Int32, may_be_first: bool = True) -> Int32:
+        row_tiles, heads = self.args.settings.row_tiles, self.args.k_cache.shape[2]
+        slot = pieces.slot_base + piece
+        if may_be_first:
+            slot = select(piece == 0, pieces.first_slot, slot)
+        return (slot * heads + kv_head(self.config)) * row_tiles + cute.arch.block_idx()[0]
 
-    def _partial(self, slot: Int32) -> tuple[cute.Tensor, cute.Tensor]:
-        """This thread's part of a slot: its outputs, and its rows' (reference, total)."""
-        rows, width = self.config.rows, self.config.value_width
-        start = self.args.partials + Int64(slot) * partial_floats(rows, width)
-        vectors = rows * width // (4 * CONSUMER_THREADS)
-        outputs = cute.make_tensor(
-            aligned(start + 4 * self.fragments.thread, 16),
-            cute.make_layout((4, vectors), stride=(1, 4 * CONSUMER_THREADS)),
+    def _part(self, slot: Int32, offset: Int32, dtype: Any, alignment: int) -> cute.Pointer:
+        start = self.args.partials + Int64(unsigned(slot)) * self.config.partial_bytes + offset
+        return cute.recast_ptr(aligned(start, alignment), dtype=dtype)
+
+    def _statistics(self, slot: Int32, row: Int32) -> cute.Tensor:
+        """A row's (reference, total)."""
+        return cute.make_tensor(self._part(slot, 8 * row, Float32, 8), cute.make_layout(2))
+
+    def _outputs(self, slot: Int32, beyond: Int64 | int = 0) -> cute.Tensor:
+        """This thread's normalised outputs as 32-bit words, in the order of its registers."""
+        offset = 8 * self.config.rows + 4 * self.vector * self.fragments.thread
+        start = self._part(slot, offset, Uint8, 1) + beyond
+        return cute.make_tensor(
+            cute.recast_ptr(aligned(start, 4 * self.vector), dtype=Uint32),
+            cute.make_layout(self.shape, stride=(1, self.vector * CONSUMER_THREADS)),
         )
-        statistics = cute.make_tensor(
-            aligned(start + rows * width + 4 * self.fragments.quad_lane, 16),
-            cute.make_layout((2, (2, rows // 8)), stride=(1, (2, 16))),
-        )
-        return outputs, statistics
 
     @cute.jit
     def _write(self, slot: Int32) -> None:
-        outputs, statistics = self._partial(slot)
-        cute.autovec_copy(cute.make_tensor(self.state.output.iterator, outputs.shape), outputs)
-        if self.fragments.thread < 4:
-            for row in cutlass.range_constexpr(self.fragments.rows):
-                statistics[0, row] = self.state.reference[row]
-                statistics[1, row] = self.state.total[row]
+        state, target = self.state, self._outputs(slot)
+        means = make_accumulator(self.config.value_width, self.config.rows)
+        for row in cutlass.range_constexpr(self.fragments.rows):
+            inverse = select(
+                state.total[row] == 0.0, Float32(0.0), cute.arch.rcp_approx(state.total[row])
+            )
+            for channel in cutlass.range_constexpr(self.fragments.channels):
+                means[channel, row] = state.output[channel, row] * inverse
+            if self.fragments.thread < 4:
+                statistics = self._statistics(slot, self.fragments.row(row))
+                statistics[0], statistics[1] = state.reference[row], state.total[row]
+        stored = cute.make_rmem_tensor(self.shape, Uint32)
+        cute.recast_tensor(flat(stored), self.dtype).store(flat(means).load().to(self.dtype))
+        cute.autovec_copy(stored, target)
 
-    def _read(self, slot: Int32) -> tuple[cute.Tensor, cute.Tensor]:
-        outputs, statistics = self._partial(slot)
-        output = make_accumulator(self.config.value_width, self.config.rows)
-        row_statistics = cute.make_rmem_tensor(statistics.shape, Float32)
-        cute.autovec_copy(statistics, row_statistics)
-        cute.autovec_copy(outputs, cute.make_tensor(output.iterator, outputs.shape))
-        return output, row_statistics
+    @cute.jit
+    def _weigh(self, children: Children) -> None:
+        """Leave each piece's weight for each row in shared memory, and set the state's reference."""
+        shared, lanes = self.shared, CONSUMER_THREADS // self.config.rows
+        row, lane = divide(self.fragments.thread, lanes), self.fragments.thread & (lanes - 1)
+        statistics = cute.make_rmem_tensor((2, MAX_MERGED_PIECES // lanes), Float32)
+        largest = Float32(NOTHING_SEEN)
+        for turn in cutlass.range_constexpr(statistics.shape[1]):
+            statistics[0, turn], statistics[1, turn] = Float32(NOTHING_SEEN), Float32(0.0)
+            if lane + turn * lanes < children.count:
+                piece = children.leader + (lane + turn * lanes) * children.step
+                source = self._statistics(self._slot(children.pieces, piece, turn == 0), row)
+                cute.autovec_copy(source, statistics[None, turn])
+        for turn in cutlass.range_constexpr(statistics.shape[1]):
+            largest = cute.arch.fmax(largest, statistics[0, turn])
+        largest = reduce_lanes(largest, cute.arch.fmax, lanes)
+        for turn in cutlass.range_constexpr(statistics.shape[1]):
+            weight = statistics[1, turn] * exp2(statistics[0, turn] - largest)
+            shared.piece_weights[row, lane + turn * lanes] = weight
+        if lane == 0:
+            shared.exchange[0, row] = largest
+        sync_consumers(self.config)
+        for index in cutlass.range_constexpr(self.fragments.rows):
+            self.state.reference[index] = shared.exchange[0, self.fragments.row(index)]
 
-    def _add_some(
-        self, pieces: Pieces, leader: Int32, step: Int32, at: Int32, count: Int32
-    ) -> None:
-        children = [at + ahead for ahead in range(self.pieces_in_flight)]
-        loaded = [
-            self._read(self._slot(pieces, leader + cutlass.min(child, count - 1) * step))
-            for child in children
-        ]
-        for child, (output, statistics) in zip(children, loaded, strict=True):
-            for row in range(self.fragments.rows):
-                reference = select(child < count, statistics[0, row], -math.inf)
-                self.state.add_partial(row, reference, statistics[1, row], output)
+    @cute.jit
+    def _add_from(self, children: Children, first: Int32) -> None:
+        """Past the last child, outputs and weights are zero."""
+        loaded = [cute.make_rmem_tensor(self.shape, Uint32) for _ in range(self.in_flight)]
+        piece = children.leader + first * children.step
+        slot = self._slot(children.pieces, piece, may_be_first=False)
+        stride = Int64(self._slot(children.pieces, piece + children.step, False) - slot)
+        for index in cutlass.range_constexpr(self.in_flight):
+            if cutlass.const_expr(index == 0):
+                source = self._outputs(self._slot(children.pieces, piece))
+            else:
+                source = self._outputs(slot, stride * (index * self.config.partial_bytes))
+            _copy_or_clear(first + index < children.count, source, loaded[index])
+        if first == 0:
+            self._weigh(children)
+        for branch in cutlass.range_constexpr(0, self.in_flight, self.branch):
+            if first + branch < children.count:
+                for index in cutlass.range_constexpr(branch, branch + self.branch):
+                    self._add(first + index, loaded[index])
+
+    def _add(self, child: Int32, stored: cute.Tensor) -> None:
+        state = self.state
+        means = cute.make_tensor(cute.recast_ptr(stored.iterator, dtype=self.dtype), state.output.layout)
+        for row in range(self.fragments.rows):
+            weight = self.shared.piece_weights[self.fragments.row(row), child]
+            state.total[row] += weight
+            for channel in range(self.fragments.channels):
+                mean = means[channel, row].to(Float32)
+                state.output[channel, row] = fma(mean, weight, state.output[channel, row])
 
     @cute.jit
     def _is_last(self, slot: Int32, expected: Int32) -> Boolean:
-        sync_consumers()
+        flag = self.shared.flag
+        sync_consumers(self.config)
         if self.fragments.thread == 0:
-            self.flag[0] = Int32(is_last_to_arrive(self.args.counters + slot, expected))
-        sync_consumers()
-        return self.flag[0] != 0
+            flag[0] = Int32(is_last_to_arrive(self.args.counters + slot, expected))
+        sync_consumers(self.config)
+        return flag[0] != 0
 
     @cute.jit
     def merge(self, pieces: Pieces) -> Boolean:
@@ -104,7 +171,7 @@ class Merger(TraceObject):
         node, nodes, step = pieces.mine, pieces.total, Int32(1)
         responsible = Boolean(True)
         while responsible & (nodes > 1):
-            is_root = nodes <= MAX_FLAT
+            is_root = nodes <= MAX_MERGED_PIECES
             parent = select(is_root, Int32(0), divide(node, FAN_IN))
             count = select(is_root, nodes, cutlass.min(nodes - parent * FAN_IN, FAN_IN))
             leader = parent * FAN_IN * step
@@ -112,10 +179,11 @@ class Merger(TraceObject):
                 self._write(self._slot(pieces, node * step))
                 # No other level of the tree has this piece as a second child.
                 responsible = self._is_last(self._slot(pieces, leader + step), count)
-                if responsible:
-                    self.state.reset()
-                    for at in cutlass.range(0, count, self.pieces_in_flight, unroll=1):
-                        self._add_some(pieces, leader, step, at, count)
+                self.state.reset()
+                for first in cutlass.range(
+                    0, select(responsible, count, 0), self.in_flight, unroll=1
+                ):
+                    self._add_from(Children(pieces, leader, step, count), first)
             node, step = parent, step * FAN_IN
             nodes = select(is_root, Int32(1), divide_up(nodes, FAN_IN))
         return responsible

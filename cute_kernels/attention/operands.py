@@ -12,6 +12,7 @@ from cutlass.cute.nvgpu import warp
 
 from cute_kernels.attention.config import CONSUMER_WARPS, AttentionConfig
 from cute_kernels.attention.fragments import MMA_M
+from cute_kernels.attention.roles import consumer_thread
 from cute_kernels.attention.shared import SharedMemory
 from cute_kernels.primitives.numeric import DTYPES, permute_bytes, widen_to_fp16
 
@@ -23,7 +24,7 @@ def load_matrices(source: cute.Tensor, layout_tv: cute.Layout, tiler: Any, trans
     """ldmatrix over a 16-bit tensor. `layout_tv` says which elements each thread receives."""
     atom = cute.make_copy_atom(warp.LdMatrix8x8x16bOp(transpose, 4), source.element_type)
     copy = cute.make_tiled_copy(atom, layout_tv, tiler)
-    mine = copy.get_slice(cute.arch.thread_idx()[0]).partition_S(source)
+    mine = copy.get_slice(consumer_thread()).partition_S(source)
     registers = cute.make_rmem_tensor(mine.shape, source.element_type)
     cute.copy(copy, mine, registers)
     blocks, steps = cute.size(mine, mode=[1]), cute.size(mine, mode=[2])

@@ -9,6 +9,7 @@ from cutlass import Float32, Int32
 from cute_kernels.attention.arguments import Arguments
 from cute_kernels.attention.config import CONSUMER_THREADS, AttentionConfig
 from cute_kernels.attention.request import Request
+from cute_kernels.attention.roles import kv_head
 from cute_kernels.attention.shared import SharedMemory
 from cute_kernels.attention.softmax import OnlineSoftmax
 from cute_kernels.primitives.numeric import (
@@ -76,14 +77,14 @@ class Output(TraceObject):
     def clear_padding_rows(self) -> None:
         """Ragged rows that no request owns. Each KV head's blocks share them out."""
         args, out = self.args, self.out
-        row_tile, kv_head, share = cute.arch.block_idx()
+        row_tile, _, share = cute.arch.block_idx()
         row_tiles, _, shares = cute.arch.grid_dim()
         group, total = args.settings.group, out.shape[1]
         owned = clamp(args.cu_seqlens_q[args.seq_lens.shape[0]], 0, total)
         first = owned * group + share * row_tiles + row_tile
         for row in cutlass.range(first, total * group, shares * row_tiles, unroll=1):
             query = divide(row, group)
-            head = kv_head * group + row - query * group
+            head = kv_head(self.config) * group + row - query * group
             for channel in cutlass.range(
                 self.fragments.thread, out.shape[3], CONSUMER_THREADS, unroll=1
             ):

@@ -11,7 +11,8 @@ from cute_kernels.primitives.sync import prefetch_to_l2
 
 NO_PAGE = -1
 _LINE_ENTRIES = 32
-_LINES_PER_BLOCK = 8
+_SECTOR_ENTRIES = 8
+_LINES_PER_BLOCK = 16
 
 
 @cute.jit
@@ -70,5 +71,20 @@ def prefetch_tables(args: Arguments) -> None:
 def prefetch_next_request(args: Arguments, request: Request) -> None:
     table = args.page_table
     if const_expr(cute.rank(table) == 2):
-        if request.index + 1 < table.shape[0]:
+        if (request.index + 1 < table.shape[0]) & (cute.arch.thread_idx()[0] == 0):
             _prefetch(table, (request.index + 1, 0))
+
+
+@cute.jit
+def warm_page_table(args: Arguments) -> Int32:
+    """Read the start of the row that this block probably needs, while the lengths are on their way.
+
+    The producer's first lookup then hits the L1.
+    """
+    table, entry = args.page_table, Int32(0)
+    if const_expr(cute.rank(table) == 2):
+        row = divide(cute.arch.block_idx()[2] * table.shape[0], args.settings.shares)
+        column = cute.arch.thread_idx()[0] * _SECTOR_ENTRIES
+        if (column < table.shape[1]) & in_range(row, table.shape[0]):
+            entry = table[row, column]
+    return entry

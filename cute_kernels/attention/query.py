@@ -10,6 +10,7 @@ from cutlass import Float32, Int32, const_expr
 from cute_kernels.attention.arguments import Arguments
 from cute_kernels.attention.config import CONSUMER_THREADS, AttentionConfig
 from cute_kernels.attention.request import Request
+from cute_kernels.attention.roles import consumer_thread, kv_head
 from cute_kernels.attention.rope import RotatedElement, rope_position
 from cute_kernels.attention.shared import SharedMemory
 from cute_kernels.primitives.numeric import DTYPES, LOG2_E, clamp, divide, select
@@ -30,18 +31,18 @@ class QueryRows(TraceObject):
         self.config = config
         self.args = args
         self.shared = shared
-        self.thread = cute.arch.thread_idx()[0]
+        self.thread = consumer_thread()
         self.vectors = config.key_width // (_ROW_THREADS * _VECTOR)
 
     @cute.jit
     def number(self) -> None:
+        first_head = kv_head(self.config) * self.args.settings.group
         if self.thread < self.config.rows:
-            row_tile, kv_head, _ = cute.arch.block_idx()
-            group = self.args.settings.group
+            row_tile, group = cute.arch.block_idx()[0], self.args.settings.group
             row = row_tile * self.config.rows + self.thread
             query = divide(row, group)
             self.shared.row_query[self.thread] = query
-            self.shared.row_head[self.thread] = kv_head * group + row - query * group
+            self.shared.row_head[self.thread] = first_head + row - query * group
 
     @cute.jit
     def load_sinks(self) -> None:
@@ -53,13 +54,17 @@ class QueryRows(TraceObject):
 
     @cute.jit
     def prefetch(self, request: Request) -> None:
-        """For a producer warp, which reaches a request before the consumers do."""
-        row = cute.arch.lane_idx() & (self.config.rows - 1)
-        query, q = self.shared.row_query[row], self.args.q
-        if query < request.queries:
-            head = q[request.index, request.first_query + query, self.shared.row_head[row], None]
-            for channel in cutlass.range_constexpr(0, self.config.key_width, 64):
-                prefetch_to_l2(head.iterator + cutlass.min(channel, q.shape[3] - 1))
+        """Fetch the next request's rows into the L2, taking it to have as many as this one."""
+        q, index, first_query = self.args.q, request.index + 1, request.first_query
+        if const_expr(self.config.mode == "ragged"):
+            first_query += request.queries
+        row, channel = (
+            self.thread & (self.config.rows - 1),
+            divide(self.thread, self.config.rows) * 64,
+        )
+        query = first_query + self.shared.row_query[row]
+        if (index < self.args.seq_lens.shape[0]) & (query < q.shape[1]) & (channel < q.shape[3]):
+            prefetch_to_l2(q[index, query, self.shared.row_head[row], None].iterator + channel)
 
     def stage(self, request: Request) -> None:
         first = self.thread >> 4

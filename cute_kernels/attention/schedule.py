@@ -89,13 +89,15 @@ class Schedule(TraceObject):
         """The request that holds `unit`, and that request's first unit."""
         first, before = Int32(0), Int32(0)
         units = self._units_by_lane(first)
-        after = sum_lanes(units)
-        while (after <= unit) & (first + 32 < self.args.seq_lens.shape[0]):
-            first += 32
-            before = after
-            units = self._units_by_lane(first)
-            after += sum_lanes(units)
-        passed = before + inclusive_sum(units) <= unit
+        ends, after = inclusive_sum(units), sum_lanes(units)
+        if after <= unit:
+            while (after <= unit) & (first + 32 < self.args.seq_lens.shape[0]):
+                first += 32
+                before = after
+                units = self._units_by_lane(first)
+                after += sum_lanes(units)
+            ends = before + inclusive_sum(units)
+        passed = ends <= unit
         return first + count_lanes(passed), before + sum_lanes(select(passed, units, 0))
 
     def has_work(self) -> Boolean:

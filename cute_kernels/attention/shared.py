@@ -1,4 +1,4 @@
-"""Shared memory: its layouts, and the barrier that orders the consumers' accesses to it."""
+"""Shared memory and its layouts."""
 
 import itertools
 from typing import Any
@@ -6,16 +6,11 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64, Uint8
 
-from cute_kernels.attention.config import CONSUMER_THREADS, CONSUMER_WARPS, AttentionConfig
+from cute_kernels.attention.config import CONSUMER_WARPS, MAX_MERGED_PIECES, AttentionConfig
+from cute_kernels.attention.roles import consumer_group
 from cute_kernels.primitives.numeric import DTYPES
 from cute_kernels.primitives.tensors import aligned
 from cute_kernels.primitives.tracing import TraceObject
-
-_CONSUMER_BARRIER = 1
-
-
-def sync_consumers() -> None:
-    cute.arch.barrier(barrier_id=_CONSUMER_BARRIER, number_of_threads=CONSUMER_THREADS)
 
 
 def core_matrix_layout(rows: int, columns: int, dtype: Any) -> cute.Layout:
@@ -44,9 +39,13 @@ class SharedMemory(TraceObject):
     def __init__(self, config: AttentionConfig) -> None:
         self.config = config
         self._base = cute.arch.get_dyn_smem(Uint8, alignment=1024)
-        regions = config.shared_regions
+        regions = config.head_regions
         starts = itertools.accumulate(regions.values(), initial=0)
         self._offsets = dict(zip(regions, starts, strict=False))
+        self._group = consumer_group(config)
+        heads, head_bytes = self._base + config.slots * config.slot_bytes, sum(regions.values())
+        self._head_base = aligned(heads + self._group * head_bytes, 128)
+        self.barriers = cute.recast_ptr(heads + config.heads_per_block * head_bytes, dtype=Int64)
 
         operand = DTYPES[config.operand_dtype]
         self.q = self.operand("q", config.key_width, operand)
@@ -54,15 +53,18 @@ class SharedMemory(TraceObject):
         self.exchange = cute.make_tensor(
             self._pointer("exchange", Float32), cute.make_layout((CONSUMER_WARPS, config.rows))
         )
+        self.piece_weights = cute.make_tensor(
+            self._pointer("piece_weights", Float32),
+            cute.make_layout((config.rows, MAX_MERGED_PIECES)),
+        )
         self.row_scale = self._per_row("row_scale", Float32)
         self.row_sink = self._per_row("row_sink", Float32)
         self.row_query = self._per_row("row_query", Int32)
         self.row_head = self._per_row("row_head", Int32)
-        self.barriers = self._pointer("barriers", Int64)
         self.flag = cute.make_tensor(self._pointer("flag", Int32), cute.make_layout(1))
 
     def _pointer(self, region: str, dtype: Any) -> cute.Pointer:
-        return cute.recast_ptr(self._base + self._offsets[region], dtype=dtype)
+        return cute.recast_ptr(self._head_base + self._offsets[region], dtype=dtype)
 
     def _per_row(self, region: str, dtype: Any) -> cute.Tensor:
         return cute.make_tensor(self._pointer(region, dtype), cute.make_layout(self.config.rows))
@@ -72,15 +74,19 @@ class SharedMemory(TraceObject):
         layout = core_matrix_layout(self.config.rows, columns, dtype)
         return cute.make_tensor(self._pointer(region, dtype), layout)
 
-    def _slot(self, slot: Int32) -> cute.Pointer:
-        return aligned(self._base + slot * self.config.slot_bytes, 1024)
+    def _slot(self, slot: Int32, head: int | None = None) -> cute.Pointer:
+        """The tile of this thread's own head, unless another is named."""
+        tile = slot * self.config.heads_per_block + (self._group if head is None else head)
+        return aligned(self._base + tile * self.config.tile_bytes, 1024)
 
     def unswizzled_tile(self, slot: Int32, dtype: Any) -> cute.Tensor:
         pointer = cute.recast_ptr(self._slot(slot), dtype=dtype)
         return cute.make_tensor(pointer, cache_tile_layout(self.config, dtype))
 
-    def tile(self, slot: Int32, dtype: Any, transposed: bool = False) -> cute.Tensor:
+    def tile(
+        self, slot: Int32, dtype: Any, transposed: bool = False, head: int | None = None
+    ) -> cute.Tensor:
         """The swizzle is in the pointer: in a composed layout, the DSL mis-slices it."""
         layout = cache_tile_layout(self.config, dtype)
-        pointer = cute.recast_ptr(self._slot(slot), cache_swizzle(self.config), dtype)
+        pointer = cute.recast_ptr(self._slot(slot, head), cache_swizzle(self.config), dtype)
         return cute.make_tensor(pointer, cute.select(layout, [1, 0]) if transposed else layout)

@@ -1,19 +1,19 @@
 """The online softmax, in base 2, and the output that it weights."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
 
-import cutlass
 import cutlass.cute as cute
 from cutlass import Float32
 
 from cute_kernels.attention.config import CONSUMER_WARPS, AttentionConfig
 from cute_kernels.attention.fragments import Fragments, make_accumulator
-from cute_kernels.attention.shared import SharedMemory, sync_consumers
-from cute_kernels.primitives.numeric import exp2, fma, multiply
+from cute_kernels.attention.roles import sync_consumers
+from cute_kernels.attention.shared import SharedMemory
+from cute_kernels.primitives.numeric import exp2, fma, multiply, select
 from cute_kernels.primitives.tracing import TraceObject
-from cute_kernels.primitives.warp import reduce_lanes
 
 # Finite, so that a row which has seen nothing never computes inf - inf. Masked logits are -inf.
 NOTHING_SEEN = -3.0e38
@@ -28,74 +28,80 @@ class OnlineSoftmax(TraceObject):
     """Weights are 2^(logit - reference).
 
     The reference follows each tile's own maximum rather than the running one, so that a long tail
-    beside one dominant token keeps its precision in FP8 or fp16.
+    beside one dominant token keeps its precision in FP8 or fp16. The eight lanes that hold the same
+    rows share out the bookkeeping: each owns one of those rows.
     """
 
     def __init__(self, config: AttentionConfig, fragments: Fragments, shared: SharedMemory) -> None:
-        self.fragments = fragments
-        self.exchange = shared.exchange
+        self.config, self.fragments = config, fragments
+        own_row = fragments.row(fragments.quad & (fragments.rows - 1))
+        self.own_exchange = shared.exchange[None, own_row]
         self.output = make_accumulator(config.value_width, config.rows)
-        self.peak, self.reference, self.total = (
-            cute.make_rmem_tensor(fragments.rows, Float32) for _ in range(3)
+        self.reference, self.total = (
+            cute.make_rmem_tensor(fragments.rows, Float32) for _ in range(2)
         )
+        self.own_peak, self.own_reference = (cute.make_rmem_tensor(1, Float32) for _ in range(2))
 
     def reset(self) -> None:
         self.output.fill(0.0)
         self.total.fill(0.0)
-        self.peak.fill(NOTHING_SEEN)
-        self.reference.fill(NOTHING_SEEN)
+        self.own_peak.fill(NOTHING_SEEN)
+        self.own_reference.fill(NOTHING_SEEN)
 
     @cute.jit
-    def _publish(self, values: list[Float32]) -> None:
-        if self.fragments.quad == 0:
-            for row in cutlass.range_constexpr(self.fragments.rows):
-                self.exchange[self.fragments.warp, self.fragments.row(row)] = values[row]
+    def _publish(self, value: Float32) -> None:
+        if self.fragments.quad < self.fragments.rows:
+            self.own_exchange[self.fragments.warp] = value
 
-    def _over_tokens(self, values: list[Float32], op: Callable[[Any, Any], Any]) -> list[Float32]:
-        """Reduce each row's value over the threads that hold its other tokens."""
-        self._publish([reduce_lanes(value, op, lanes=8, step=4) for value in values])
-        sync_consumers()
-        results = []
-        for row in range(self.fragments.rows):
-            by_warp = cute.make_rmem_tensor(CONSUMER_WARPS, Float32)
-            cute.autovec_copy(self.exchange[None, self.fragments.row(row)], by_warp)
-            results.append(op(op(by_warp[0], by_warp[1]), op(by_warp[2], by_warp[3])))
-        return results
+    def _reduce_own_row(self, values: list[Float32], op: Callable[[Any, Any], Any]) -> Float32:
+        """Given a value for each of this thread's rows, reduce the owned one over all tokens."""
+        for level in range(3):
+            if len(values) == 1:
+                values = [op(values[0], cute.arch.shuffle_sync_bfly(values[0], 4 << level))]
+                continue
+            # Each lane keeps half of its rows and sends the other half to its partner.
+            odd = (self.fragments.quad >> level) & 1 != 0
+            values = [
+                op(select(odd, b, a), cute.arch.shuffle_sync_bfly(select(odd, a, b), 4 << level))
+                for a, b in zip(values[::2], values[1::2], strict=True)
+            ]
+        self._publish(values[0])
+        sync_consumers(self.config)
+        by_warp = cute.make_rmem_tensor(CONSUMER_WARPS, Float32)
+        cute.autovec_copy(self.own_exchange, by_warp)
+        return op(op(by_warp[0], by_warp[1]), op(by_warp[2], by_warp[3]))
+
+    def _from_owner(self, value: Float32, row: int) -> Float32:
+        return cute.arch.shuffle_sync(value, 4 * row + self.fragments.quad_lane)
 
     def absorb(self, logits: cute.Tensor) -> None:
         """Turn a tile's logits into weights in place, and bring the sums to their reference."""
         fragments = self.fragments
-        maxima = []
-        for row in range(fragments.rows):
-            largest = logits[0, row]
-            for token in range(1, fragments.tokens):
-                largest = cute.arch.fmax(largest, logits[token, row])
-            maxima.append(largest)
+        maxima = [
+            functools.reduce(cute.arch.fmax, [logits[i, row] for i in range(fragments.tokens)])
+            for row in range(fragments.rows)
+        ]
+        largest = self._reduce_own_row(maxima, cute.arch.fmax)
+        self.own_peak[0] = cute.arch.fmax(self.own_peak[0], largest)
+        own_reference = cute.arch.fmax(largest, self.own_peak[0] - MAX_LIFT) - HEADROOM
+        own_factor = exp2(self.own_reference[0] - own_reference)
+        self.own_reference[0] = own_reference
 
-        for row, largest in enumerate(self._over_tokens(maxima, cute.arch.fmax)):
-            self.peak[row] = cute.arch.fmax(self.peak[row], largest)
-            reference = cute.arch.fmax(largest, self.peak[row] - MAX_LIFT) - HEADROOM
-            self._rebase(row, reference)
+        for row in range(fragments.rows):
+            reference, factor = (self._from_owner(x, row) for x in (own_reference, own_factor))
             for token in range(fragments.tokens):
                 logits[token, row] = exp2(logits[token, row] - reference)
-                self.total[row] += logits[token, row]
+            added = functools.reduce(
+                operator.add, [logits[i, row] for i in range(fragments.tokens)]
+            )
+            self.total[row] = fma(self.total[row], factor, added)
+            for channel in range(fragments.channels):
+                self.output[channel, row] = multiply(self.output[channel, row], factor)
 
-    def _rebase(self, row: int, reference: Float32) -> None:
-        factor = exp2(self.reference[row] - reference)
-        self.reference[row] = reference
-        self.total[row] = multiply(self.total[row], factor)
-        for channel in range(self.fragments.channels):
-            self.output[channel, row] = multiply(self.output[channel, row], factor)
-
-    def complete_totals(self) -> None:
-        """Until now each thread has summed its own tokens only."""
-        totals = [self.total[row] for row in range(self.fragments.rows)]
-        for row, total in enumerate(self._over_tokens(totals, operator.add)):
-            self.total[row] = total
-
-    def add_partial(self, row: int, reference: Float32, total: Float32, output: Any) -> None:
-        self._rebase(row, cute.arch.fmax(self.reference[row], reference))
-        weight = exp2(reference - self.reference[row])
-        self.total[row] = fma(total, weight, self.total[row])
-        for channel in range(self.fragments.channels):
-            self.output[channel, row] = fma(output[channel, row], weight, self.output[channel, row])
+    def finish(self) -> None:
+        """Give every thread the `reference` and the whole `total` of each of its rows."""
+        rows = range(self.fragments.rows)
+        own_total = self._reduce_own_row([self.total[row] for row in rows], operator.add)
+        for row in rows:
+            self.total[row] = self._from_owner(own_total, row)
+            self.reference[row] = self._from_owner(self.own_reference[0], row)

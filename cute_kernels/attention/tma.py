@@ -12,12 +12,17 @@ from cute_kernels.attention.config import CONSUMER_THREADS, AttentionConfig, dty
 from cute_kernels.attention.decode import Decode, Loader
 from cute_kernels.attention.paging import find_page
 from cute_kernels.attention.request import Request, Tile, locate_tile
+from cute_kernels.attention.roles import consumer_thread, sync_consumers
 from cute_kernels.attention.schedule import Segment
-from cute_kernels.attention.shared import SharedMemory, cache_swizzle, sync_consumers
+from cute_kernels.attention.shared import SharedMemory, cache_swizzle
 from cute_kernels.primitives.numeric import divide
 from cute_kernels.primitives.sync import Ring
 from cute_kernels.primitives.tensors import vector_at
 from cute_kernels.primitives.tracing import TraceObject
+
+# The cache is read once. Evicted first, it leaves the L2 to the output, whose write-backs would
+# otherwise interrupt DRAM's reads.
+_EVICT_FIRST = 0x12F0000000000000
 
 
 class Descriptor(NamedTuple):
@@ -85,26 +90,31 @@ class TmaLoader(TraceObject):
     def _copy_boxes(
         self, descriptor: Descriptor, slot: Int32, tile: Tile, pages: list[Any]
     ) -> None:
-        box, cache = _box(self.config), self.args.k_cache
-        target, source = cpasync.tma_partition(
-            descriptor.atom,
-            0,
-            cute.make_layout(1),
-            cute.group_modes(
-                cute.flat_divide(self.shared.tile(slot, cache.element_type), box), 0, 2
-            ),
-            cute.group_modes(cute.flat_divide(descriptor.coordinates, box), 0, 2),
-        )
-        head = cute.arch.block_idx()[1]
+        """Neighbouring heads take turns, so that their requests reach DRAM together."""
+        config, box, cache = self.config, _box(self.config), self.args.k_cache
+        sources = cute.group_modes(cute.flat_divide(descriptor.coordinates, box), 0, 2)
         for index, page in enumerate(pages):
             in_page = divide((tile.origin + index * box[0]) & (cache.shape[0] - 1), box[0])
-            for column in range(self.config.key_width // box[1]):
-                cute.copy(
-                    descriptor.atom,
-                    source[None, in_page, column, head, page],
-                    target[None, index, column],
-                    tma_bar_ptr=self.ring.full(slot),
+            for head in range(config.heads_per_block):
+                targets = cute.flat_divide(
+                    self.shared.tile(slot, cache.element_type, head=head), box
                 )
+                target, source = cpasync.tma_partition(
+                    descriptor.atom,
+                    0,
+                    cute.make_layout(1),
+                    cute.group_modes(targets, 0, 2),
+                    sources,
+                )
+                cache_head = cute.arch.block_idx()[1] * config.heads_per_block + head
+                for column in range(config.key_width // box[1]):
+                    cute.copy(
+                        descriptor.atom,
+                        source[None, in_page, column, cache_head, page],
+                        target[None, index, column],
+                        tma_bar_ptr=self.ring.full(slot),
+                        cache_policy=cutlass.Int64(_EVICT_FIRST),
+                    )
 
 
 class TmaDecode(Decode):
@@ -134,7 +144,7 @@ class TmaDecode(Decode):
             words = shared.unswizzled_tile(slot, Uint32)
             zeros = cute.make_rmem_tensor(4, Uint32)
             zeros.fill(0)
-            thread, span = cute.arch.thread_idx()[0], config.swizzle_bytes // 4
+            thread, span = consumer_thread(), config.swizzle_bytes // 4
             row_threads = span // 4
             first = divide(thread, row_threads)
             for row in cutlass.range(
@@ -147,4 +157,4 @@ class TmaDecode(Decode):
 
     def publish_operands(self) -> None:
         cute.arch.fence_proxy("async.shared", space="cta")
-        sync_consumers()
+        sync_consumers(self.config)

@@ -20,6 +20,12 @@ def prefetch_to_l2(pointer: cute.Pointer) -> None:
     ptx("prefetch.global.L2 [$0];", None, Int64(pointer.toint()), pure=False)
 
 
+def keep_alive(value: Int32, sink: cute.Pointer) -> None:
+    """Keep the load of a value that nothing uses, by a store that practically never happens."""
+    text = "{.reg .pred p; setp.eq.s32 p, $1, 0x80C0FFEE; @p st.volatile.shared.b32 [$0], $1;}"
+    ptx(text, None, _address(sink), value, pure=False)
+
+
 def is_last_to_arrive(counter: cute.Pointer, expected: Int32) -> Boolean:
     """Count one arrival. The last one leaves the counter at zero, ready for the next launch."""
     last = expected - 1

@@ -4,14 +4,16 @@ import dataclasses
 import math
 from typing import NamedTuple
 
-from cute_kernels.attention.config import AttentionConfig, dtype_bytes, partial_floats
+from cute_kernels.attention.config import AttentionConfig, dtype_bytes
 from cute_kernels.launch.arch import KIB, Arch, named_arch
 from cute_kernels.launch.attention.call import Problem
 from cute_kernels.launch.selection import Selection, choose
 
 ROW_BUCKETS = (8, 16, 32)
-# More in flight lets the blocks of neighbouring heads drift apart, and costs bandwidth.
-RING_BYTES_PER_SM = 96 * KIB
+# Enough to saturate DRAM. With more in flight, some SMs starve and finish late.
+RING_BYTES_PER_SM = 64 * KIB
+# DRAM reaches full speed only when this many adjacent bytes are asked for together.
+DRAM_RUN_BYTES = 256
 MAX_BOX_TOKENS = 64
 
 
@@ -35,12 +37,12 @@ def split_kernel_name(kernel: str | None, arch: Arch) -> tuple[str | None, Arch]
 
 
 def fit_ring(config: AttentionConfig, arch: Arch) -> AttentionConfig | None:
-    """Two blocks on an SM hide each other's latency, if each still gets three slots."""
-    for blocks, least_slots in ((2, 3), (1, 2)):
+    """An SM gets two consumer warpgroups or more, to hide each other's latency, where they fit."""
+    for blocks in (2, 1) if config.heads_per_block == 1 else (1,):
         spare = arch.shared_per_block(blocks) - dataclasses.replace(config, slots=0).shared_bytes
         fitting = spare // (config.slot_bytes + 16)
-        if fitting >= least_slots:
-            slots = min(fitting, max(3, RING_BYTES_PER_SM // blocks // config.slot_bytes))
+        if fitting >= 2:
+            slots = min(fitting, max(2, RING_BYTES_PER_SM // blocks // config.slot_bytes))
             # With room for one block more, PDL places the next launch unevenly: up to 14% slower.
             padded = arch.shared_per_block(blocks + 1) + KIB
             return dataclasses.replace(
@@ -55,6 +57,14 @@ def _rows(problem: Problem, width: int) -> int:
     wanted = problem.group * (1 if apart else problem.queries)
     buckets = ROW_BUCKETS if width <= 128 else ROW_BUCKETS[:2]
     return next((rows for rows in buckets if rows >= wanted), buckets[-1])
+
+
+def _heads_per_block(problem: Problem, width: int, rows: int) -> int:
+    """In NHD one head's row is short, so a block reads its neighbours' too."""
+    wanted = max(1, DRAM_RUN_BYTES // (width * dtype_bytes(problem.cache_dtype)))
+    # Four warpgroups leave each thread 96 registers, which only the smallest tile fits.
+    roomy = rows == ROW_BUCKETS[0] and problem.mode == "single"
+    return math.gcd(wanted, 4 if roomy else 2, problem.kv_heads)
 
 
 def select_attention(problem: Problem, arch: Arch) -> Selection:
@@ -79,6 +89,7 @@ def select_attention(problem: Problem, arch: Arch) -> Selection:
         tile_tokens=tile_tokens,
         box_tokens=min(problem.page_size, MAX_BOX_TOKENS) if kernel == "hopper" else 0,
         slots=0,
+        heads_per_block=_heads_per_block(problem, width, rows) if kernel == "hopper" else 1,
         blocks_per_sm=0,
         min_shared_bytes=0,
         softcap=problem.softcap,
@@ -121,13 +132,13 @@ def plan_grid(problem: Problem, config: AttentionConfig, arch: Arch) -> Grid:
     tiles_per_unit = (problem.split_size or config.tile_tokens) // config.tile_tokens
     units = problem.batch * max(1, -(-tiles // tiles_per_unit))
 
-    blocks = arch.sm_count * config.blocks_per_sm
+    blocks = arch.sm_count * config.blocks_per_sm * config.heads_per_block
     shares = _align_shares(max(1, min(blocks // columns, units)), problem.batch)
     if problem.split_size is None:
         slots = 2 * (blocks // columns) if blocks // columns > 1 else 0
     else:
         slots = units if units > problem.batch else 0
-    partial_bytes = slots * columns * 4 * partial_floats(config.rows, config.value_width)
+    partial_bytes = slots * columns * config.partial_bytes
     return Grid(row_tiles, shares, beams, partial_bytes)
 
 

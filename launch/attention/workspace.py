@@ -2,13 +2,13 @@
 
 import torch
 
-from cute_kernels.attention.config import WORKSPACE_PER_COUNTER_BYTE, partial_floats
+from cute_kernels.attention.config import WORKSPACE_PER_COUNTER_BYTE
 from cute_kernels.launch.arch import device_arch
 from cute_kernels.launch.checks import check_integer
 
 _GRAIN = 16 * WORKSPACE_PER_COUNTER_BYTE
 # Two slots a block, for the kernel with the most output on one SM.
-_MOST_BYTES_PER_SM = 2 * 4 * partial_floats(64, 512)
+_MOST_BYTES_PER_SM = 2 * 64 * (512 * 4 + 8)
 
 # By (device, stream, capturing): the capture that owns the buffer, or 0, and the buffer.
 _provided: dict[tuple[int, int, bool], tuple[int, torch.Tensor]] = {}

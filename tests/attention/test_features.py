@@ -122,7 +122,7 @@ def test_split_size_makes_a_request_independent_of_others_draft_counts(kernel):
 
 
 def test_a_merge_tree_of_three_levels(kernel):
-    check(make_problem(kernel, [256 * 657 + 1, 256 * 49], kv_heads=1, split_size=256))
+    check(make_problem(kernel, [256 * 784 + 1, 256 * 49], kv_heads=1, split_size=256))
 
 
 @pytest.mark.parametrize("cache_dtype", [FP8, BF16])

@@ -3,6 +3,7 @@
 The names exported here are the public interface. The modules behind them are private.
 """
 
+from cute_kernels.launch.attention.mla import mla_decode
 from cute_kernels.launch.attention.workspace import attention_workspace
 from cute_kernels.launch.attention.xqa import (
     pack_draft_mask,
@@ -19,6 +20,7 @@ __all__ = [
     "Explanation",
     "attention_workspace",
     "explain",
+    "mla_decode",
     "pack_draft_mask",
     "precompile",
     "set_pdl",

@@ -10,12 +10,12 @@ import torch
 
 import cute_kernels as ck
 from cute_kernels.launch.cache import dsl_version
-from perf import attention
+from perf import attention, mla
 from perf.case import measure
 from perf.report import tables
 
 FORMAT_VERSION = 1
-CASES = [*attention.CASES]
+CASES = [*attention.CASES, *mla.CASES]
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -43,6 +43,10 @@ def near_floor_and_peers(times: Times, peers: Sequence[str]) -> float:
     return min([1.06 * times[FLOOR] + 3, *(1.02 * times[p] for p in peers if p in times)])
 
 
+def faster_than(peer: str, ratio: float) -> Callable[[Times], float | None]:
+    return lambda times: times[peer] / ratio if peer in times else None
+
+
 def measure(case: Case, only: Sequence[str] | None = None) -> dict[str, Any]:
     result: dict[str, Any] = {"suite": case.suite, "name": case.name}
     times, spreads, errors, absent = {}, {}, {}, []

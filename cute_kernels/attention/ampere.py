@@ -4,27 +4,25 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32
-from cutlass.cute.nvgpu import cpasync, warp
+from cutlass import Int32
+from cutlass.cute.nvgpu import cpasync
 
 from cute_kernels.attention.arguments import Arguments
 from cute_kernels.attention.config import (
     CONSUMER_THREADS,
-    CONSUMER_WARPS,
     AttentionConfig,
     dtype_bytes,
 )
 from cute_kernels.attention.decode import Decode, Loader, Products
-from cute_kernels.attention.fragments import Fragments, make_accumulator
-from cute_kernels.attention.operands import K_SPAN, CacheOperands, as_operand, load_matrices
+from cute_kernels.attention.fragments import Fragments
 from cute_kernels.attention.paging import find_beam, find_beam_pages, find_page
 from cute_kernels.attention.request import Request, locate_tile
 from cute_kernels.attention.schedule import Segment
 from cute_kernels.attention.shared import SharedMemory
-from cute_kernels.attention.weights import store_weights
+from cute_kernels.attention.warp_products import WarpProducts
 from cute_kernels.primitives.numeric import divide, in_range
 from cute_kernels.primitives.sync import Ring, arrive_after_async_copies
-from cute_kernels.primitives.tensors import vector_at
+from cute_kernels.primitives.tensors import copy_async, vector_at
 from cute_kernels.primitives.tracing import TraceObject
 
 _PRODUCER_WARPS = 2
@@ -43,13 +41,8 @@ class AsyncCopyLoader(TraceObject):
         self.vector = 16 // dtype_bytes(config.cache_dtype)
         row_threads = config.swizzle_bytes // 16
         rows_at_once = _PRODUCER_THREADS // row_threads
-        self.atom = cute.make_copy_atom(
-            cpasync.CopyG2SOp(cache_mode=cute.nvgpu.LoadCacheMode.GLOBAL),
-            self.dtype,
-            num_bits_per_copy=128,
-        )
         self.tiled_copy = cute.make_tiled_copy_tv(
-            self.atom,
+            cute.make_copy_atom(cpasync.CopyG2SOp(), self.dtype, num_bits_per_copy=128),
             cute.make_layout((rows_at_once, row_threads), stride=(row_threads, 1)),
             cute.make_layout((1, self.vector)),
         )
@@ -78,7 +71,8 @@ class AsyncCopyLoader(TraceObject):
         else:
             key_pages = value_pages = [find_page(args, request, *each) for each in wanted]
         self._copy(args.k_cache, tokens, key_pages)
-        self._copy(args.v_cache, tokens, value_pages)
+        if not self.config.latent:
+            self._copy(args.v_cache, tokens, value_pages)
 
     def _copy(self, cache: cute.Tensor, tokens: list[Int32], pages: list[Int32]) -> None:
         page_size, head_dim, _, page_count = cache.shape
@@ -89,63 +83,10 @@ class AsyncCopyLoader(TraceObject):
         )
         for row, (token, page) in enumerate(zip(tokens, pages, strict=True)):
             for column, channel in enumerate(self.channels):
-                valid = cute.make_rmem_tensor(1, Boolean)
-                valid[0] = in_range(page, page_count) & (channel < head_dim)
-                source = vector_at(
-                    cache, (token & (page_size - 1), channel, head, page), self.vector
-                )
-                chunk = target[None, row, column]
-                cute.copy(
-                    self.atom,
-                    cute.make_tensor(source.iterator, cute.make_layout(chunk.shape)),
-                    chunk,
-                    pred=valid,
-                )
+                at = (token & (page_size - 1), channel, head, page)
+                valid = in_range(page, page_count) & (channel < head_dim)
+                copy_async(vector_at(cache, at, self.vector), target[None, row, column], valid)
         arrive_after_async_copies(self.ring.full(slot))
-
-
-class WarpProducts:
-    """16-bit mma.sync, with the four warps stacked along tokens and then along channels."""
-
-    def __init__(self, config: AttentionConfig, fragments: Fragments, shared: SharedMemory) -> None:
-        self.config, self.fragments, self.shared = config, fragments, shared
-        self.operands = CacheOperands(config, shared)
-        self.dtype = shared.q.element_type
-        self.mma = cute.make_tiled_mma(
-            warp.MmaF16BF16Op(self.dtype, Float32, (16, 8, 16)), (CONSUMER_WARPS, 1, 1)
-        )
-
-    def _multiply(
-        self, result: cute.Tensor, a_words: cute.Tensor, b: cute.Tensor, span: int
-    ) -> None:
-        rows = self.config.rows
-        # Every warp reads all of B.
-        layout_tv = cute.make_layout(((4, 8, CONSUMER_WARPS), (2, 4)), stride=((16, 1, 0), (8, 64)))
-        source = cute.local_tile(b, (rows, K_SPAN), (0, span))
-        b_words = load_matrices(source, layout_tv, (8, K_SPAN), transpose=False)
-        b_fragment = cute.make_tensor(
-            cute.recast_ptr(b_words.iterator, dtype=self.dtype),
-            cute.make_layout(((2, 2), rows // 8, 2), stride=((1, 2), 8, 4)),
-        )
-        c = cute.make_tensor(
-            result.iterator,
-            cute.make_layout(((2, 2), a_words.shape[1], rows // 8), stride=((1, 2), rows // 2, 4)),
-        )
-        cute.gemm(self.mma, c, as_operand(a_words, self.dtype), b_fragment, c)
-
-    def scores(self, slot: Int32) -> cute.Tensor:
-        scores = make_accumulator(self.config.tile_tokens, self.config.rows)
-        scores.fill(0.0)
-        for span in range(self.config.key_width // K_SPAN):
-            self._multiply(scores, self.operands.keys(slot, span), self.shared.q, span)
-        return scores
-
-    def store_weights(self, weights: cute.Tensor) -> None:
-        store_weights(weights, self.fragments, self.shared)
-
-    def accumulate(self, slot: Int32, output: cute.Tensor) -> None:
-        for span in range(self.config.tile_tokens // K_SPAN):
-            self._multiply(output, self.operands.values(slot, span), self.shared.p, span)
 
 
 class AmpereDecode(Decode):

@@ -31,6 +31,7 @@ class Arguments(NamedTuple):
     k_scale: Scale
     v_scale: Scale
     out_scale: Scale
+    q_scale: Any
     draft_mask: Any  # (request, query, word)
     cu_seqlens_q: Any
     rope: Any
@@ -56,6 +57,7 @@ def fake_arguments(config: AttentionConfig) -> tuple[Operands, Settings]:
         cute.runtime.make_fake_compact_tensor(Uint8, (cute.sym_int64(),), assumed_align=16),
         fake_tensor(Float32, 1),
         *(part for _ in range(4) for part in fake_scale()),
+        *(fake_scale() if config.latent else (None, None)),
         fake_tensor(Int32, q_rank - 1) if mode in ("drafts", "ragged") else None,
         fake_tensor(Int32, 1) if mode == "ragged" else None,
         fake_tensor(DTYPES[config.rope_dtype], 3) if mode == "append" else None,
@@ -129,6 +131,7 @@ def make_arguments(config: AttentionConfig, given: Operands, settings: Settings)
         k_scale=Scale(given.k_scale, given.k_scale_tensor),
         v_scale=Scale(given.v_scale, given.v_scale_tensor),
         out_scale=Scale(given.out_scale, given.out_scale_tensor),
+        q_scale=Scale(given.q_scale, given.q_scale_tensor) if config.latent else None,
         draft_mask=_by_request_and_query(config, given.draft_mask),
         cu_seqlens_q=given.cu_seqlens_q,
         rope=given.rope,

@@ -11,6 +11,9 @@ WORKSPACE_PER_COUNTER_BYTE = 256
 # One warpgroup merges this many pieces of a request. More go through a tree.
 MAX_MERGED_PIECES = 48
 
+WIDE_ROWS = 64
+BARRIER_BYTES_PER_SLOT = 24
+
 Mode = Literal["single", "drafts", "ragged", "append", "beams"]
 
 
@@ -32,7 +35,7 @@ class AttentionConfig:
     tile_tokens: int
     box_tokens: int  # tokens in one TMA copy, or 0 without TMA
     slots: int  # K or V tiles in the ring
-    heads_per_block: int  # KV heads, each with its own consumer warpgroup
+    groups: int  # consumer warpgroups: one for each KV head, or in MLA for each row tile
     blocks_per_sm: int
     min_shared_bytes: int
     softcap: bool
@@ -41,7 +44,56 @@ class AttentionConfig:
 
     @property
     def label(self) -> str:
-        return f"xqa_{self.kernel}_{self.mode}_{self.cache_dtype}_d{self.key_width}_r{self.rows}"
+        family = "mla" if self.latent else "xqa"
+        return (
+            f"{family}_{self.kernel}_{self.mode}_{self.cache_dtype}_d{self.key_width}_r{self.rows}"
+        )
+
+    @property
+    def latent(self) -> bool:
+        """MLA: one tile serves as K, and its first channels as V."""
+        return self.value_width < self.key_width
+
+    @property
+    def wide(self) -> bool:
+        """Enough rows to fill wgmma's M axis, which the compute-bound MLA kernel needs."""
+        return self.rows == WIDE_ROWS
+
+    @property
+    def heads_per_block(self) -> int:
+        return 1 if self.latent else self.groups
+
+    @property
+    def row_tiles_per_block(self) -> int:
+        return self.groups if self.latent else 1
+
+    @property
+    def crowded(self) -> bool:
+        """The output takes 128 registers a thread, so everything else must be frugal."""
+        return self.rows * self.value_width > 64 * CONSUMER_THREADS
+
+    @property
+    def scales_rows(self) -> bool:
+        """bf16 queries are brought into fp16's range, each row by its own power of two."""
+        return self.q_dtype == "bfloat16" and self.byte_cache
+
+    @property
+    def score_tokens(self) -> int:
+        """Four warps score 64 tokens. Where only 32 fit in shared memory, two warps sit out."""
+        return max(self.tile_tokens, 64)
+
+    @property
+    def fp8_scores(self) -> bool:
+        return self.q_dtype == "float8_e4m3fn" and self.kernel != "ampere"
+
+    @property
+    def q_operand_dtype(self) -> str:
+        return self.q_dtype if self.fp8_scores else self.operand_dtype
+
+    @property
+    def weight_terms(self) -> int:
+        """FP8 terms in a softmax weight. Only compute-bound MLA with FP8 queries makes do with one."""
+        return 1 if self.fp8_scores and self.crowded else 2
 
     @property
     def byte_cache(self) -> bool:
@@ -79,30 +131,33 @@ class AttentionConfig:
         return self.heads_per_block * self.tile_bytes
 
     @property
-    def head_regions(self) -> dict[str, int]:
-        """Shared memory holds the ring, then these for each head, then the ring's barriers."""
-        return {
-            "q": self.rows * self.key_width * 2,
-            "p": self.rows * self.tile_tokens * 2,
-            "exchange": self.rows * CONSUMER_WARPS * 4,
-            "piece_weights": self.rows * MAX_MERGED_PIECES * 4,
-            "row_scale": self.rows * 4,
-            "row_sink": self.rows * 4,
-            "row_query": self.rows * 4,
-            "row_head": self.rows * 4,
-            "flag": 128,
-        }
+    def group_regions(self) -> dict[str, int]:
+        """Shared memory holds the ring, then these for each group, then the ring's barriers."""
+        per_row = {"q": self.key_width * dtype_bytes(self.q_operand_dtype)}
+        if self.wide:
+            per_row["exchange"] = 3 * 4 * self.slots
+        else:
+            per_row["p"] = 2 * self.score_tokens
+            per_row["exchange"] = 4 * CONSUMER_WARPS
+            per_row["piece_weights"] = 4 * MAX_MERGED_PIECES
+        per_row |= dict.fromkeys(("row_scale", "row_sink", "row_query", "row_head"), 4)
+        return {name: self.rows * size for name, size in per_row.items()} | {"flag": 128}
 
     @property
     def shared_bytes(self) -> int:
-        heads = self.heads_per_block * sum(self.head_regions.values())
-        return max(self.slots * (self.slot_bytes + 16) + heads, self.min_shared_bytes)
+        groups = self.groups * sum(self.group_regions.values())
+        return max(
+            self.slots * (self.slot_bytes + BARRIER_BYTES_PER_SLOT) + groups, self.min_shared_bytes
+        )
 
     def build(self) -> tuple[Any, tuple[Any, ...]]:
         """The function to compile, and stand-ins for its arguments."""
         from cute_kernels.attention.ampere import AmpereDecode
         from cute_kernels.attention.arguments import fake_arguments
         from cute_kernels.attention.hopper import HopperDecode
+        from cute_kernels.attention.hopper_wide import WideDecode
+        from cute_kernels.attention.sm120 import Sm120Decode
 
-        kernel = {"hopper": HopperDecode, "ampere": AmpereDecode}[self.kernel]
+        hopper = WideDecode if self.wide else HopperDecode
+        kernel = {"hopper": hopper, "ampere": AmpereDecode, "sm120": Sm120Decode}[self.kernel]
         return kernel(self), fake_arguments(self)

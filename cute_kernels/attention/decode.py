@@ -1,6 +1,6 @@
 """The warp-specialised body that every attention kernel shares.
 
-Producer warps fill a ring with K and V tiles in turn, and one consumer warpgroup empties it. A
+Producer warps fill a ring with K and V tiles in turn, and consumer warpgroups empty it. A
 kernel supplies the two things that differ by architecture: a `Loader` and its `Products`.
 """
 
@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import cuda.bindings.driver as cuda
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, const_expr
+from cutlass import Float32, Int32, const_expr
 
 from cute_kernels.attention.append import KEY, VALUE, NewToken
 from cute_kernels.attention.arguments import Arguments, make_arguments
@@ -42,8 +42,8 @@ class Products(Protocol):
 
     def store_weights(self, weights: cute.Tensor) -> None: ...
 
-    def accumulate(self, slot: Int32, output: cute.Tensor) -> None:
-        """Add Vᵀ Pᵀ, complete on return."""
+    def accumulate(self, slot: Int32, output: cute.Tensor, factors: list[Float32]) -> None:
+        """Scale each row by its factor and add Vᵀ Pᵀ, complete on return."""
 
 
 class Decode:
@@ -52,6 +52,8 @@ class Decode:
 
     def __init__(self, config: AttentionConfig) -> None:
         self.config = config
+        # Two groups with MLA's wide output need the registers of a producer warpgroup.
+        self.moves_registers = config.row_tiles_per_block > 1
 
     def make_descriptors(self, args: Arguments) -> Any:
         """Whatever the loader needs from the host."""
@@ -78,10 +80,12 @@ class Decode:
     @cute.jit
     def __call__(self, operands: Operands, settings: Settings, stream: cuda.CUstream) -> None:
         args = make_arguments(self.config, operands, settings)
-        heads = self.config.heads_per_block
+        config = self.config
+        row_blocks = settings.row_tiles // config.row_tiles_per_block
+        producer_warps = CONSUMER_WARPS if const_expr(self.moves_registers) else self.producer_warps
         self.attention(args, self.make_descriptors(args)).launch(
-            grid=(settings.row_tiles, args.k_cache.shape[2] // heads, settings.shares),
-            block=(heads * CONSUMER_THREADS + 32 * self.producer_warps, 1, 1),
+            grid=(row_blocks, args.k_cache.shape[2] // config.heads_per_block, settings.shares),
+            block=(config.groups * CONSUMER_THREADS + 32 * producer_warps, 1, 1),
             smem=self.config.shared_bytes,
             min_blocks_per_mp=self.config.blocks_per_sm,
             preferred_smem_carveout=100,  # left out, the DSL asks a GPU, and there may be none
@@ -93,21 +97,25 @@ class Decode:
     def attention(self, args: Arguments, descriptors: Any) -> None:
         shared = SharedMemory(self.config)
         ring = Ring(shared.barriers, self.config.slots)
-        rows = QueryRows(self.config, args, shared)
-        consumer_warps = CONSUMER_WARPS * self.config.heads_per_block
+        consumer_warps = CONSUMER_WARPS * self.config.groups
         if cute.arch.thread_idx()[0] == 32 * consumer_warps:
             ring.init_barriers(self.producer_arrivals, consumer_warps)
             self.set_up(descriptors)
         if warp_index() < consumer_warps:
-            rows.number()
+            QueryRows(self.config, args, shared).number()
         prefetch_tables(args)
         cute.arch.sync_threads()
         wait_for_previous_kernel()
 
         if warp_index() >= consumer_warps:
-            self.produce(args, self.make_loader(args, descriptors, shared, ring))
+            if const_expr(self.moves_registers):
+                cute.arch.setmaxregister_decrease(40)
+            if warp_index() < consumer_warps + self.producer_warps:
+                self.produce(args, self.make_loader(args, descriptors, shared, ring))
         else:
-            Consumer(self, args, shared, ring, rows).run()
+            if const_expr(self.moves_registers):
+                cute.arch.setmaxregister_increase(232)
+            Consumer(self, args, shared, ring).run()
 
     @cute.jit
     def produce(self, args: Arguments, loader: Loader) -> None:
@@ -118,27 +126,24 @@ class Decode:
 
 
 class Consumer(TraceObject):
-    def __init__(
-        self, kernel: Decode, args: Arguments, shared: SharedMemory, ring: Ring, rows: QueryRows
-    ) -> None:
+    def __init__(self, kernel: Decode, args: Arguments, shared: SharedMemory, ring: Ring) -> None:
         config = kernel.config
         fragments = Fragments(config)
         self.kernel, self.config, self.args = kernel, config, args
-        self.shared, self.ring, self.rows = shared, ring, rows
+        self.shared, self.ring = shared, ring
         guessed_page = warm_page_table(args)
         self.schedule = Schedule(config, args)
         keep_alive(guessed_page, shared.flag.iterator + 1)
         self.products = kernel.make_products(fragments, shared)
         self.logits = Logits(config, args, fragments, shared)
         self.softmax = OnlineSoftmax(config, fragments, shared)
-        self.merger = Merger(config, args, shared, self.softmax)
         self.output = Output(config, args, shared, self.softmax)
         if config.mode == "append":
             self.new_token = NewToken(config, args, shared)
 
     @cute.jit
     def run(self) -> None:
-        self.rows.load_sinks()
+        QueryRows(self.config, self.args, self.shared).load_sinks()
         while self.schedule.has_work():
             self._attend_segment(self.schedule.next_segment())
         if const_expr(self.config.mode == "ragged"):
@@ -147,19 +152,19 @@ class Consumer(TraceObject):
     @cute.jit
     def _attend_segment(self, segment: Segment) -> None:
         request = segment.request
-        self.rows.stage(request)
+        rows = QueryRows(self.config, self.args, self.shared)
+        rows.stage(request)
         if const_expr(self.config.mode == "append"):
             if (segment.stop_tile == request.tiles) & (request.length > 0):
                 self.new_token.append(request)
-        self.rows.prefetch(request)
+        rows.prefetch(request)
         prefetch_next_request(self.args, request)
         self.softmax.reset()
         self.kernel.publish_operands()
-        self.logits.start_request()
         for number in cutlass.range(segment.first_tile, segment.stop_tile, unroll=1):
             self._attend_tile(request, number)
         self.softmax.finish()
-        if self.merger.merge(segment.pieces):
+        if Merger(self.config, self.args, self.shared, self.softmax).merge(segment.pieces):
             self.output.write(request)
 
     @cute.jit
@@ -171,17 +176,19 @@ class Consumer(TraceObject):
                 self.new_token.patch_tile(KEY, slot, request)
                 self.kernel.publish_operands()
         scores = self.products.scores(slot)
-        self.ring.release(slot)
+        if const_expr(not self.config.latent):
+            self.ring.release(slot)
 
         self.logits.from_scores(scores, request, tile)
-        self.softmax.absorb(scores)
+        factors = self.softmax.absorb(scores)
         self.products.store_weights(scores)
 
-        slot = self.ring.next_full()
+        if const_expr(not self.config.latent):
+            slot = self.ring.next_full()
         self.kernel.clear_unseen_values(self.shared, slot, tile)
         if const_expr(self.config.mode == "append"):
             if number == request.tiles - 1:
                 self.new_token.patch_tile(VALUE, slot, request)
         self.kernel.publish_operands()
-        self.products.accumulate(slot, self.softmax.output)
+        self.products.accumulate(slot, self.softmax.output, factors)
         self.ring.release(slot)

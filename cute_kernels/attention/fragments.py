@@ -15,12 +15,19 @@ from cute_kernels.primitives.tracing import TraceObject
 MMA_M = 16 * CONSUMER_WARPS
 
 
+def _accumulator_layout(extent: int, rows: int) -> cute.Layout:
+    return cute.make_layout(((2, extent // MMA_M), (2, rows // 8)), stride=((2, rows // 2), (1, 4)))
+
+
 def make_accumulator(extent: int, rows: int) -> cute.Tensor:
     """This thread's part of an (extent, rows) product, as (token or channel, query row)."""
-    layout = cute.make_layout(
-        ((2, extent // MMA_M), (2, rows // 8)), stride=((2, rows // 2), (1, 4))
-    )
-    return cute.make_rmem_tensor(layout, Float32)
+    return cute.make_rmem_tensor(_accumulator_layout(extent, rows), Float32)
+
+
+def m_block(accumulator: cute.Tensor, block: int, extent: int = MMA_M) -> cute.Tensor:
+    """One `extent`-high block of an accumulator."""
+    layout = _accumulator_layout(extent, 4 * cute.size(accumulator, mode=[1]))
+    return cute.make_tensor(accumulator.iterator + block * cute.size(layout), layout)
 
 
 def flat(registers: cute.Tensor) -> cute.Tensor:
@@ -37,7 +44,7 @@ class Fragments(TraceObject):
             (self.thread >> 2) & 7,
             self.thread & 3,
         )
-        self.tokens = config.tile_tokens // MMA_M * 2
+        self.tokens = config.score_tokens // MMA_M * 2
         self.channels = config.value_width // MMA_M * 2
         self.rows = config.rows // 4
         # An 8-bit V is transposed in pairs of channels, which interleaves a warp's two halves.

@@ -25,19 +25,22 @@ class Logits(TraceObject):
         self.fragments = fragments
         self.shared = shared
         self.scale = read_scale(args.softmax_scale) * read_scale(args.k_scale)
+        if config.latent:
+            self.scale *= read_scale(args.q_scale)
         self.scale *= 1.0 / args.settings.softcap if config.softcap else LOG2_E
-        self.row_scale = cute.make_rmem_tensor(fragments.rows, Float32)
 
-    def start_request(self) -> None:
-        for row in range(self.fragments.rows):
-            self.row_scale[row] = self.scale * self.shared.row_scale[self.fragments.row(row)]
+    def _row_scale(self, row: int) -> Float32:
+        if not self.config.scales_rows:
+            return self.scale
+        return self.scale * self.shared.row_scale[self.fragments.row(row)]
 
     @cute.jit
     def from_scores(self, scores: cute.Tensor, request: Request, tile: Tile) -> None:
         """In place. Logits are in base 2, and -inf where a row may not look."""
         for row in cutlass.range_constexpr(self.fragments.rows):
+            scale = self._row_scale(row)
             for token in cutlass.range_constexpr(self.fragments.tokens):
-                logit = multiply(scores[token, row], self.row_scale[row])
+                logit = multiply(scores[token, row], scale)
                 if const_expr(self.config.softcap):
                     logit = multiply(cute.math.tanh(logit), self.args.settings.softcap * LOG2_E)
                 scores[token, row] = logit
@@ -49,16 +52,19 @@ class Logits(TraceObject):
         if self.config.mode in ("drafts", "ragged"):
             start, stop = request.length - self.args.settings.window, stop - request.queries
         needed = (tile.origin < start) | (tile.origin + self.config.tile_tokens > stop)
+        if self.config.tile_tokens < self.config.score_tokens:
+            needed |= self.fragments.token(0) >= self.config.tile_tokens
         return needed | (tile.beam != EVERY_BEAM) if self.config.mode == "beams" else needed
 
     def _mask(self, logits: cute.Tensor, request: Request, tile: Tile) -> None:
+        stop = cutlass.min(tile.stop, tile.origin + self.config.tile_tokens)
         for row in range(self.fragments.rows):
             query = self.shared.row_query[self.fragments.row(row)]
             if self.config.mode in ("drafts", "ragged"):
                 words = self._draft_words(request, query)
             for index in range(self.fragments.tokens):
                 token = tile.origin + self.fragments.token(index)
-                visible = (token >= tile.start) & (token < tile.stop)
+                visible = (token >= tile.start) & (token < stop)
                 if self.config.mode in ("drafts", "ragged"):
                     visible &= self._draft_sees(request, query, token, *words)
                 elif self.config.mode == "beams":

@@ -12,12 +12,21 @@ from cutlass import Boolean, Float32, Int32, Int64, Uint8, Uint32
 
 from cute_kernels.attention.arguments import Arguments
 from cute_kernels.attention.config import CONSUMER_THREADS, MAX_MERGED_PIECES, AttentionConfig
-from cute_kernels.attention.fragments import flat, make_accumulator
-from cute_kernels.attention.roles import kv_head, sync_consumers
+from cute_kernels.attention.fragments import Fragments, flat, m_block, make_accumulator
+from cute_kernels.attention.roles import kv_head, row_tile, sync_consumers
 from cute_kernels.attention.schedule import Pieces
 from cute_kernels.attention.shared import SharedMemory
 from cute_kernels.attention.softmax import NOTHING_SEEN, OnlineSoftmax
-from cute_kernels.primitives.numeric import DTYPES, divide, divide_up, exp2, fma, select, unsigned
+from cute_kernels.primitives.numeric import (
+    DTYPES,
+    divide,
+    divide_up,
+    exp2,
+    fma,
+    reciprocal_or_zero,
+    select,
+    unsigned,
+)
 from cute_kernels.primitives.sync import is_last_to_arrive
 from cute_kernels.primitives.tensors import aligned
 from cute_kernels.primitives.tracing import TraceObject
@@ -25,6 +34,7 @@ from cute_kernels.primitives.warp import reduce_lanes
 
 FAN_IN = 16  # below the root of a merge tree
 _PIECES_PER_BRANCH = 4
+_PORTION_WORDS = 16
 
 
 class Children(NamedTuple):
@@ -48,24 +58,26 @@ class Merger(TraceObject):
         self, config: AttentionConfig, args: Arguments, shared: SharedMemory, state: OnlineSoftmax
     ) -> None:
         self.config, self.args, self.shared, self.state = config, args, shared, state
-        self.fragments = state.fragments
+        self.fragments = Fragments(config)
         self.dtype = DTYPES[config.partial_dtype]
         elements = cute.size(state.output)
         words = elements * self.dtype.width // 32
+        # A large partial is moved in portions, each of whole M blocks.
+        self.portions = words // _PORTION_WORDS if words > 64 or config.crowded else 1
+        self.portion_width = config.value_width // self.portions
+        words //= self.portions
         self.vector = min(4, words & -words)
         self.shape = (self.vector, words // self.vector)
         # A merge is a chain of round trips to the L2, so as many pieces as fit are read at once.
-        spare_registers = (104 if config.heads_per_block <= 2 else 44) - elements - (config.rows - 8)
-        in_flight = max(1, min(24, spare_registers // words))
+        spare_registers = (112 if config.groups <= 2 else 52) - elements - config.rows
+        in_flight = max(1, min(24, spare_registers // words)) if self.portions == 1 else 1
         self.branch = min(in_flight, _PIECES_PER_BRANCH)  # which divides MAX_MERGED_PIECES
         self.in_flight = in_flight // self.branch * self.branch
 
     def _slot(self, pieces: Pieces, piece: Int32, may_be_first: bool = True) -> Int32:
         row_tiles, heads = self.args.settings.row_tiles, self.args.k_cache.shape[2]
-        slot = pieces.slot_base + piece
-        if may_be_first:
-            slot = select(piece == 0, pieces.first_slot, slot)
-        return (slot * heads + kv_head(self.config)) * row_tiles + cute.arch.block_idx()[0]
+        slot = pieces.slot(piece) if may_be_first else pieces.slot_base + piece
+        return (slot * heads + kv_head(self.config)) * row_tiles + row_tile(self.config)
 
     def _part(self, slot: Int32, offset: Int32, dtype: Any, alignment: int) -> cute.Pointer:
         start = self.args.partials + Int64(unsigned(slot)) * self.config.partial_bytes + offset
@@ -75,31 +87,36 @@ class Merger(TraceObject):
         """A row's (reference, total)."""
         return cute.make_tensor(self._part(slot, 8 * row, Float32, 8), cute.make_layout(2))
 
-    def _outputs(self, slot: Int32, beyond: Int64 | int = 0) -> cute.Tensor:
+    def _outputs(self, slot: Int32, portion: int, beyond: Int64 | int = 0) -> cute.Tensor:
         """This thread's normalised outputs as 32-bit words, in the order of its registers."""
-        offset = 8 * self.config.rows + 4 * self.vector * self.fragments.thread
+        words = (
+            portion * cute.size(self.shape) * CONSUMER_THREADS + self.vector * self.fragments.thread
+        )
+        offset = 8 * self.config.rows + 4 * words
         start = self._part(slot, offset, Uint8, 1) + beyond
         return cute.make_tensor(
             cute.recast_ptr(aligned(start, 4 * self.vector), dtype=Uint32),
             cute.make_layout(self.shape, stride=(1, self.vector * CONSUMER_THREADS)),
         )
 
+    def _portion(self, portion: int) -> cute.Tensor:
+        return m_block(self.state.output, portion, self.portion_width)
+
     @cute.jit
     def _write(self, slot: Int32) -> None:
-        state, target = self.state, self._outputs(slot)
-        means = make_accumulator(self.config.value_width, self.config.rows)
-        for row in cutlass.range_constexpr(self.fragments.rows):
-            inverse = select(
-                state.total[row] == 0.0, Float32(0.0), cute.arch.rcp_approx(state.total[row])
-            )
-            for channel in cutlass.range_constexpr(self.fragments.channels):
-                means[channel, row] = state.output[channel, row] * inverse
-            if self.fragments.thread < 4:
+        state, rows = self.state, self.fragments.rows
+        for portion in cutlass.range_constexpr(self.portions):
+            means = make_accumulator(self.portion_width, self.config.rows)
+            for row in cutlass.range_constexpr(rows):
+                sums = self._portion(portion)[None, row].load()
+                means[None, row].store(sums * reciprocal_or_zero(state.total[row]))
+            stored = cute.make_rmem_tensor(self.shape, Uint32)
+            cute.recast_tensor(flat(stored), self.dtype).store(flat(means).load().to(self.dtype))
+            cute.autovec_copy(stored, self._outputs(slot, portion))
+        if self.fragments.thread < 4:
+            for row in cutlass.range_constexpr(rows):
                 statistics = self._statistics(slot, self.fragments.row(row))
                 statistics[0], statistics[1] = state.reference[row], state.total[row]
-        stored = cute.make_rmem_tensor(self.shape, Uint32)
-        cute.recast_tensor(flat(stored), self.dtype).store(flat(means).load().to(self.dtype))
-        cute.autovec_copy(stored, target)
 
     @cute.jit
     def _weigh(self, children: Children) -> None:
@@ -127,7 +144,7 @@ class Merger(TraceObject):
             self.state.reference[index] = shared.exchange[0, self.fragments.row(index)]
 
     @cute.jit
-    def _add_from(self, children: Children, first: Int32) -> None:
+    def _add_from(self, children: Children, first: Int32, portion: cutlass.Constexpr) -> None:
         """Past the last child, outputs and weights are zero."""
         loaded = [cute.make_rmem_tensor(self.shape, Uint32) for _ in range(self.in_flight)]
         piece = children.leader + first * children.step
@@ -135,26 +152,29 @@ class Merger(TraceObject):
         stride = Int64(self._slot(children.pieces, piece + children.step, False) - slot)
         for index in cutlass.range_constexpr(self.in_flight):
             if cutlass.const_expr(index == 0):
-                source = self._outputs(self._slot(children.pieces, piece))
+                source = self._outputs(self._slot(children.pieces, piece), portion)
             else:
-                source = self._outputs(slot, stride * (index * self.config.partial_bytes))
+                source = self._outputs(slot, portion, stride * (index * self.config.partial_bytes))
             _copy_or_clear(first + index < children.count, source, loaded[index])
-        if first == 0:
-            self._weigh(children)
+        if cutlass.const_expr(self.portions == 1):  # while the loads are on their way
+            if first == 0:
+                self._weigh(children)
         for branch in cutlass.range_constexpr(0, self.in_flight, self.branch):
             if first + branch < children.count:
                 for index in cutlass.range_constexpr(branch, branch + self.branch):
-                    self._add(first + index, loaded[index])
+                    self._add(first + index, portion, loaded[index])
 
-    def _add(self, child: Int32, stored: cute.Tensor) -> None:
-        state = self.state
-        means = cute.make_tensor(cute.recast_ptr(stored.iterator, dtype=self.dtype), state.output.layout)
+    def _add(self, child: Int32, portion: int, stored: cute.Tensor) -> None:
+        sums = self._portion(portion)
+        means = cute.make_tensor(cute.recast_ptr(stored.iterator, dtype=self.dtype), sums.layout)
         for row in range(self.fragments.rows):
             weight = self.shared.piece_weights[self.fragments.row(row), child]
-            state.total[row] += weight
-            for channel in range(self.fragments.channels):
-                mean = means[channel, row].to(Float32)
-                state.output[channel, row] = fma(mean, weight, state.output[channel, row])
+            if portion == 0:
+                self.state.total[row] += weight
+            for channel in range(cute.size(sums, mode=[0])):
+                sums[channel, row] = fma(
+                    means[channel, row].to(Float32), weight, sums[channel, row]
+                )
 
     @cute.jit
     def _is_last(self, slot: Int32, expected: Int32) -> Boolean:
@@ -179,11 +199,16 @@ class Merger(TraceObject):
                 self._write(self._slot(pieces, node * step))
                 # No other level of the tree has this piece as a second child.
                 responsible = self._is_last(self._slot(pieces, leader + step), count)
+                children = Children(pieces, leader, step, count)
+                if cutlass.const_expr(self.portions > 1):
+                    if responsible:
+                        self._weigh(children)
                 self.state.reset()
                 for first in cutlass.range(
                     0, select(responsible, count, 0), self.in_flight, unroll=1
                 ):
-                    self._add_from(Children(pieces, leader, step, count), first)
+                    for portion in cutlass.range_constexpr(self.portions):
+                        self._add_from(children, first, portion)
             node, step = parent, step * FAN_IN
             nodes = select(is_root, Int32(1), divide_up(nodes, FAN_IN))
         return responsible

@@ -10,9 +10,8 @@ import cutlass.cute as cute
 from cutlass import Float16, Int32, Uint32
 from cutlass.cute.nvgpu import warp
 
-from cute_kernels.attention.config import CONSUMER_WARPS, AttentionConfig
+from cute_kernels.attention.config import CONSUMER_THREADS, CONSUMER_WARPS, AttentionConfig
 from cute_kernels.attention.fragments import MMA_M
-from cute_kernels.attention.roles import consumer_thread
 from cute_kernels.attention.shared import SharedMemory
 from cute_kernels.primitives.numeric import DTYPES, permute_bytes, widen_to_fp16
 
@@ -24,7 +23,7 @@ def load_matrices(source: cute.Tensor, layout_tv: cute.Layout, tiler: Any, trans
     """ldmatrix over a 16-bit tensor. `layout_tv` says which elements each thread receives."""
     atom = cute.make_copy_atom(warp.LdMatrix8x8x16bOp(transpose, 4), source.element_type)
     copy = cute.make_tiled_copy(atom, layout_tv, tiler)
-    mine = copy.get_slice(consumer_thread()).partition_S(source)
+    mine = copy.get_slice(cute.arch.thread_idx()[0] & (CONSUMER_THREADS - 1)).partition_S(source)
     registers = cute.make_rmem_tensor(mine.shape, source.element_type)
     cute.copy(copy, mine, registers)
     blocks, steps = cute.size(mine, mode=[1]), cute.size(mine, mode=[2])
@@ -40,7 +39,7 @@ def as_operand(words: cute.Tensor, dtype: Any) -> cute.Tensor:
     return cute.make_tensor(cute.recast_ptr(words.iterator, dtype=dtype), layout)
 
 
-def _load_operand_a(source: cute.Tensor, transpose: bool) -> cute.Tensor:
+def load_operand_a(source: cute.Tensor, transpose: bool) -> cute.Tensor:
     layout_tv = cute.make_layout(
         ((4, 8, CONSUMER_WARPS), (2, 2, 2)), stride=((2 * MMA_M, 1, 16), (MMA_M, 8, 8 * MMA_M))
     )
@@ -55,12 +54,18 @@ class CacheOperands:
     def _widen(self, word: Uint32) -> tuple[Uint32, Uint32]:
         return widen_to_fp16(word, DTYPES[self.config.cache_dtype], self.config.native_fp8)
 
+    def fp8_keys(self, slot: Int32, span: int) -> cute.Tensor:
+        """2 * K_SPAN channels of every token, as two FP8 steps."""
+        return self._key_halves(slot, span, K_SPAN)
+
+    def _key_halves(self, slot: Int32, span: int, width: int) -> cute.Tensor:
+        tile = self.shared.tile(slot, Float16)
+        source = cute.local_tile(tile, (self.config.score_tokens, width), (0, span))
+        return load_operand_a(source, transpose=False)
+
     def keys(self, slot: Int32, span: int) -> cute.Tensor:
         """K_SPAN channels of every token, as two 16-bit steps. See `QueryRows` for their order."""
-        tile = self.shared.tile(slot, Float16)
-        width = K_SPAN // 2 if self.config.byte_cache else K_SPAN
-        source = cute.local_tile(tile, (self.config.tile_tokens, width), (0, span))
-        loaded = _load_operand_a(source, transpose=False)
+        loaded = self._key_halves(slot, span, K_SPAN // 2 if self.config.byte_cache else K_SPAN)
         if not self.config.byte_cache:
             return loaded
         words = cute.make_rmem_tensor((4, loaded.shape[1], 2), Uint32)
@@ -71,39 +76,35 @@ class CacheOperands:
                     words[half, block, step], words[2 + half, block, step] = low, high
         return words
 
-    def _value_pairs(self, slot: Int32, span: int) -> cute.Tensor:
+    def _value_pairs(self, slot: Int32, span: int, block: int) -> cute.Tensor:
         """Word i holds two adjacent channels of two adjacent tokens from the i-th eight."""
         pairs = MMA_M // 2
         tile = self.shared.tile(slot, Float16, transposed=True)
-        source = cute.local_tile(tile, (self.config.value_width // 2, K_SPAN), (0, span))
+        source = cute.local_tile(tile, (pairs, K_SPAN), (block, span))
         layout_tv = cute.make_layout(
             ((4, 8, CONSUMER_WARPS), (2, 4)), stride=((2 * pairs, 1, 8), (pairs, 8 * pairs))
         )
         return load_matrices(source, layout_tv, (pairs, K_SPAN), transpose=True)
 
-    def values(self, slot: Int32, span: int) -> cute.Tensor:
-        """Vᵀ for K_SPAN tokens, as two 16-bit steps."""
+    def values(self, slot: Int32, span: int, block: int) -> cute.Tensor:
+        """One M block of Vᵀ for K_SPAN tokens, as two 16-bit steps."""
         if not self.config.byte_cache:
             tile = self.shared.tile(slot, Float16, transposed=True)
-            source = cute.local_tile(tile, (self.config.value_width, K_SPAN), (0, span))
-            return _load_operand_a(source, transpose=True)
-        loaded = self._value_pairs(slot, span)
-        words = cute.make_rmem_tensor((4, loaded.shape[1], 2), Uint32)
-        for block in range(loaded.shape[1]):
-            for step in range(2):
-                for half in range(2):
-                    by_channel = permute_bytes(loaded[2 * step + half, block, 0], 0, 0x3120)
-                    even, odd = self._widen(by_channel)
-                    words[2 * half, block, step], words[2 * half + 1, block, step] = even, odd
+            source = cute.local_tile(tile, (MMA_M, K_SPAN), (block, span))
+            return load_operand_a(source, transpose=True)
+        loaded = self._value_pairs(slot, span, block)
+        words = cute.make_rmem_tensor((4, 1, 2), Uint32)
+        for eight in range(4):
+            words[2 * eight], words[2 * eight + 1] = self._widen(
+                permute_bytes(loaded[eight], 0, 0x3120)
+            )
         return words
 
-    def fp8_values(self, slot: Int32, span: int) -> cute.Tensor:
-        """Vᵀ for K_SPAN tokens, as one FP8 step. Each 16 tokens run 0, 8, 1, 9, ..."""
-        loaded = self._value_pairs(slot, span)
+    def fp8_values(self, slot: Int32, span: int, block: int) -> cute.Tensor:
+        """The same as one FP8 step. Each 16 tokens run 0, 8, 1, 9, ..."""
+        loaded = self._value_pairs(slot, span, block)
         words = cute.make_rmem_tensor(loaded.shape, Uint32)
-        for block in range(loaded.shape[1]):
-            for half in range(2):
-                first, second = loaded[2 * half, block, 0], loaded[2 * half + 1, block, 0]
-                words[2 * half, block, 0] = permute_bytes(first, second, 0x6240)
-                words[2 * half + 1, block, 0] = permute_bytes(first, second, 0x7351)
+        for first in (0, 2):
+            words[first] = permute_bytes(loaded[first], loaded[first + 1], 0x6240)
+            words[first + 1] = permute_bytes(loaded[first], loaded[first + 1], 0x7351)
         return words

@@ -4,17 +4,17 @@ import math
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import Float32, Int32, const_expr
 
 from cute_kernels.attention.arguments import Arguments
 from cute_kernels.attention.config import CONSUMER_THREADS, AttentionConfig
+from cute_kernels.attention.fragments import Fragments
 from cute_kernels.attention.request import Request
-from cute_kernels.attention.roles import kv_head
+from cute_kernels.attention.roles import consumer_thread, kv_head
 from cute_kernels.attention.shared import SharedMemory
-from cute_kernels.attention.softmax import OnlineSoftmax
+from cute_kernels.attention.softmax import OnlineSoftmax, log_sum_exp
 from cute_kernels.primitives.numeric import (
     DTYPES,
-    LOG2_E,
     as_storage,
     clamp,
     divide,
@@ -22,7 +22,7 @@ from cute_kernels.primitives.numeric import (
     fma,
     multiply,
     narrow,
-    select,
+    reciprocal_or_zero,
 )
 from cute_kernels.primitives.tensors import is_given, read_scale
 from cute_kernels.primitives.tracing import TraceObject
@@ -36,27 +36,23 @@ class Output(TraceObject):
         self.args = args
         self.shared = shared
         self.state = state
-        self.fragments = state.fragments
         self.out = as_storage(args.out)
         self.scale = read_scale(args.v_scale) * cute.arch.rcp_approx(read_scale(args.out_scale))
 
     def _narrow(self, value: Float32) -> cutlass.Numeric:
         return narrow(value, DTYPES[self.config.out_dtype], self.config.native_fp8)
 
-    def _normalise(self, row: int) -> tuple[Float32, Float32]:
+    def _normalise(self, row: int, tile_row: Int32) -> tuple[Float32, Float32]:
         """The factor that turns a row's sums into its output, and its lse."""
-        sink = self.shared.row_sink[self.fragments.row(row)]
+        sink = self.shared.row_sink[tile_row]
         reference = cute.arch.fmax(self.state.reference[row], sink)
         weight = exp2(self.state.reference[row] - reference)
         total = fma(self.state.total[row], weight, exp2(sink - reference))
-        factor = select(total == 0.0, Float32(0.0), weight * cute.arch.rcp_approx(total))
-        return factor * self.scale, (reference + cute.math.log2(total, fastmath=True)) * (
-            1 / LOG2_E
-        )
+        return weight * reciprocal_or_zero(total) * self.scale, log_sum_exp(reference, total)
 
     @cute.jit
     def write(self, request: Request) -> None:
-        fragments, lse = self.fragments, self.args.lse
+        fragments, lse = Fragments(self.config), self.args.lse
         for row in cutlass.range_constexpr(fragments.rows):
             query = self.shared.row_query[fragments.row(row)]
             at = (
@@ -64,11 +60,12 @@ class Output(TraceObject):
                 request.first_query + query,
                 self.shared.row_head[fragments.row(row)],
             )
-            factor, row_lse = self._normalise(row)
+            factor, row_lse = self._normalise(row, fragments.row(row))
             target = self.out[(*at, None)]
+            width = self.config.value_width if const_expr(self.config.latent) else target.shape[0]
             for index in cutlass.range_constexpr(fragments.channels):
                 value = self._narrow(multiply(self.state.output[index, row], factor))
-                if (query < request.queries) & (fragments.channel(index) < target.shape[0]):
+                if (query < request.queries) & (fragments.channel(index) < width):
                     target[fragments.channel(index)] = value
             if (query < request.queries) & is_given(lse) & (fragments.thread < 4):
                 lse[at] = row_lse
@@ -79,15 +76,14 @@ class Output(TraceObject):
         args, out = self.args, self.out
         row_tile, _, share = cute.arch.block_idx()
         row_tiles, _, shares = cute.arch.grid_dim()
+        thread = consumer_thread()
         group, total = args.settings.group, out.shape[1]
         owned = clamp(args.cu_seqlens_q[args.seq_lens.shape[0]], 0, total)
         first = owned * group + share * row_tiles + row_tile
         for row in cutlass.range(first, total * group, shares * row_tiles, unroll=1):
             query = divide(row, group)
             head = kv_head(self.config) * group + row - query * group
-            for channel in cutlass.range(
-                self.fragments.thread, out.shape[3], CONSUMER_THREADS, unroll=1
-            ):
+            for channel in cutlass.range(thread, out.shape[3], CONSUMER_THREADS, unroll=1):
                 out[Int32(0), query, head, channel] = self._narrow(Float32(0.0))
-            if is_given(args.lse) & (self.fragments.thread == 0):
+            if is_given(args.lse) & (thread == 0):
                 self.args.lse[Int32(0), query, head] = Float32(-math.inf)

@@ -5,15 +5,22 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, const_expr
+from cutlass import Float32, Int32, Uint32, const_expr
 
 from cute_kernels.attention.arguments import Arguments
 from cute_kernels.attention.config import CONSUMER_THREADS, AttentionConfig
 from cute_kernels.attention.request import Request
-from cute_kernels.attention.roles import consumer_thread, kv_head
+from cute_kernels.attention.roles import consumer_thread, kv_head, row_tile
 from cute_kernels.attention.rope import RotatedElement, rope_position
 from cute_kernels.attention.shared import SharedMemory
-from cute_kernels.primitives.numeric import DTYPES, LOG2_E, clamp, divide, select
+from cute_kernels.primitives.numeric import (
+    FP8,
+    LOG2_E,
+    clamp,
+    divide,
+    select,
+    widen_to_fp16,
+)
 from cute_kernels.primitives.sync import prefetch_to_l2
 from cute_kernels.primitives.tensors import is_given, vector_at
 from cute_kernels.primitives.tracing import TraceObject
@@ -36,10 +43,10 @@ class QueryRows(TraceObject):
 
     @cute.jit
     def number(self) -> None:
+        first_row = row_tile(self.config) * self.config.rows
         first_head = kv_head(self.config) * self.args.settings.group
         if self.thread < self.config.rows:
-            row_tile, group = cute.arch.block_idx()[0], self.args.settings.group
-            row = row_tile * self.config.rows + self.thread
+            group, row = self.args.settings.group, first_row + self.thread
             query = divide(row, group)
             self.shared.row_query[self.thread] = query
             self.shared.row_head[self.thread] = first_head + row - query * group
@@ -78,20 +85,24 @@ class QueryRows(TraceObject):
 
     @cute.jit
     def _load(self, request: Request, row: Int32) -> cute.Tensor:
-        """This thread's channels of a row. Padding rows and channels are zero."""
+        """This thread's channels of a row. Padding rows and channels are zero.
+
+        They cross the branches as words: narrower values would each take a register.
+        """
         q, query = self.args.q, self.shared.row_query[row]
-        values = cute.make_rmem_tensor((_VECTOR, self.vectors), q.element_type)
-        values.fill(0.0)
+        words = cute.make_rmem_tensor((q.element_type.width // 8, self.vectors), Uint32)
+        words.fill(0)
+        width = self.config.key_width if const_expr(self.config.latent) else q.shape[3]
         if query < request.queries:
             head = q[request.index, request.first_query + query, self.shared.row_head[row], None]
             if const_expr(self.config.mode == "append"):
-                self._load_rotated(request, head, values)
+                self._load_rotated(request, head, cute.recast_tensor(words, q.element_type))
             else:
                 for vector in cutlass.range_constexpr(self.vectors):
-                    if self._channel(vector) < q.shape[3]:
+                    if self._channel(vector) < width:
                         source = vector_at(head, self._channel(vector), _VECTOR)
-                        cute.autovec_copy(source, values[None, vector])
-        return values
+                        cute.autovec_copy(cute.recast_tensor(source, Uint32), words[None, vector])
+        return words
 
     def _load_rotated(self, request: Request, head: cute.Tensor, values: cute.Tensor) -> None:
         position = rope_position(self.args, request)
@@ -101,27 +112,36 @@ class QueryRows(TraceObject):
             value = select(channel < head.shape[0], element.value(), 0.0)
             values[index] = value.to(values.element_type)
 
-    def _store(self, row: Int32, values: cute.Tensor) -> None:
-        operand = DTYPES[self.config.operand_dtype]
-        inverse = Float32(1.0)
-        if values.element_type is not operand:
-            wide = values.load().to(Float32)
+    def _as_operand(self, row: Int32, words: cute.Tensor) -> cute.Tensor:
+        """Words of the MMA's type, exactly."""
+        operand = self.shared.q.element_type
+        if self.args.q.element_type is operand:
+            return words
+        halves = cute.make_rmem_tensor((2, self.vectors), Uint32)
+        if self.config.scales_rows:
+            wide = cute.recast_tensor(words, self.args.q.element_type).load().to(Float32)
             factor, inverse = _fit_to_fp16(wide)
-            values = cute.make_rmem_tensor(values.shape, operand)
-            values.store((wide * factor).to(operand))
-        self._store_scale(row, inverse)
+            self._store_scale(row, inverse)
+            cute.recast_tensor(halves, operand).store((wide * factor).to(operand))
+        else:
+            for vector in range(self.vectors):
+                pair = widen_to_fp16(words[0, vector], FP8, self.config.native_fp8)
+                halves[0, vector], halves[1, vector] = pair
+        return halves
 
-        pairs = cute.recast_tensor(values, cutlass.Uint32)
-        target = cute.recast_tensor(self.shared.q, cutlass.Uint32)
+    def _store(self, row: Int32, values: cute.Tensor) -> None:
+        words = self._as_operand(row, values)
+        target, per_vector = cute.recast_tensor(self.shared.q, Uint32), words.shape[0]
         # Widening hands a thread four adjacent channels of K where the MMA expects two pairs that
         # lie eight apart. A dot product does not mind the order, so Q takes the same one.
+        widened = self.config.byte_cache and not self.config.fp8_scores
         order = cute.make_layout(
-            (2, 4, self.config.key_width // 16),
-            stride=(4, 1, 8) if self.config.byte_cache else (1, 2, 8),
+            (2, 4, self.config.key_width // 16), stride=(4, 1, 8) if widened else (1, 2, 8)
         )
         for vector in range(self.vectors):
-            for pair in range(2):
-                target[row, order((self._channel(vector) >> 1) + pair)] = pairs[pair, vector]
+            for word in range(per_vector):
+                column = divide(self._channel(vector), _VECTOR) * per_vector + word
+                target[row, order(column)] = words[word, vector]
 
     @cute.jit
     def _store_scale(self, row: Int32, scale: Float32) -> None:

@@ -1,25 +1,33 @@
-"""Who a thread is. A block has one consumer warpgroup for each of its KV heads, then producers."""
+"""Who a thread is. A block has its consumer warpgroups first, then its producer warps."""
 
 import cutlass.cute as cute
 from cutlass import Int32
 
 from cute_kernels.attention.config import CONSUMER_THREADS, AttentionConfig
+from cute_kernels.primitives.ptx import ptx
 
 
 def consumer_thread() -> Int32:
-    return cute.arch.thread_idx()[0] & (CONSUMER_THREADS - 1)
+    """Read afresh at each call, so that what derives from it is not hoisted into live registers."""
+    return ptx("mov.u32 $0, %tid.x;", Int32, pure=False) & (CONSUMER_THREADS - 1)
 
 
 def consumer_group(config: AttentionConfig) -> Int32 | int:
     """Producers count as the first group."""
-    if config.heads_per_block == 1:
+    if config.groups == 1:
         return 0
-    group = (cute.arch.thread_idx()[0] >> 7) & (config.heads_per_block - 1)
-    return cute.arch.make_warp_uniform(group)
+    return cute.arch.make_warp_uniform((cute.arch.thread_idx()[0] >> 7) & (config.groups - 1))
 
 
 def kv_head(config: AttentionConfig) -> Int32:
-    return cute.arch.block_idx()[1] * config.heads_per_block + consumer_group(config)
+    if config.latent:
+        return Int32(0)
+    return cute.arch.block_idx()[1] * config.groups + consumer_group(config)
+
+
+def row_tile(config: AttentionConfig) -> Int32:
+    first = cute.arch.block_idx()[0] * config.row_tiles_per_block
+    return first + consumer_group(config) if config.latent else first
 
 
 def sync_consumers(config: AttentionConfig) -> None:

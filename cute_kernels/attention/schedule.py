@@ -30,6 +30,9 @@ class Pieces(NamedTuple):
     first_slot: Int32
     slot_base: Int32  # piece i > 0 has slot `slot_base + i`
 
+    def slot(self, piece: Int32) -> Int32:
+        return select(piece == 0, self.first_slot, self.slot_base + piece)
+
 
 class Segment(NamedTuple):
     """A run of one request's tiles."""
@@ -40,28 +43,26 @@ class Segment(NamedTuple):
     pieces: Pieces
 
 
-class Schedule(TraceObject):
-    """Yields this block's segments. A unit of work is a tile, or a split of fixed size."""
+class Cuts(TraceObject):
+    """Where the batch is cut. A unit of work is a tile, or a split of fixed size."""
 
     def __init__(self, config: AttentionConfig, args: Arguments) -> None:
         self.config = config
         self.args = args
-        self.share = cute.arch.block_idx()[2]
-        total = self._total_units()
-        self.quota = divide_up(total, args.settings.shares)
+        self.total = self._total_units()
+        self.quota = divide_up(self.total, args.settings.shares)
         if not config.fixed_splits:
-            mean = divide_up(total, args.seq_lens.shape[0])
+            mean = divide_up(self.total, args.seq_lens.shape[0])
             least = cutlass.min(mean, MIN_SHARE_TOKENS // config.tile_tokens)
             self.quota = cutlass.max(self.quota, least)
-        begin = self.share * self.quota
-        self.end = cutlass.min(begin + self.quota, total)
 
-        self.cursor = cute.make_rmem_tensor(3, Int32)
-        self._move_to(begin, *self._find_request(cutlass.min(begin, total - 1)))
-
-    def _move_to(self, unit: Int32, request: Int32, request_unit: Int32) -> None:
-        for field, value in enumerate((unit, request, request_unit)):
-            self.cursor[field] = value
+    def pieces(self, base: Int32, units: Int32, unit: Int32) -> Pieces:
+        """Of the request that has `units` from `base` on, as seen from the piece with `unit`."""
+        if self.config.fixed_splits:
+            return Pieces(unit - base, units, base, base)
+        first, mine, last = (divide(at, self.quota) for at in (base, unit, base + units - 1))
+        # A share holds at most one first piece and one later piece: two slots.
+        return Pieces(mine - first, last - first + 1, self.args.settings.shares + first, first)
 
     def _units(self, request: Request) -> Int32:
         """At least one, so that some block writes an empty request's zeros."""
@@ -70,7 +71,7 @@ class Schedule(TraceObject):
             units = divide_up(units, self.args.settings.split_tiles)
         return cutlass.max(units, 1)
 
-    def _units_by_lane(self, first_request: Int32) -> Int32:
+    def units_by_lane(self, first_request: Int32) -> Int32:
         batch = self.args.seq_lens.shape[0]
         index = first_request + cute.arch.lane_idx()
         request = read_request(self.config, self.args, cutlass.min(index, batch - 1))
@@ -78,23 +79,38 @@ class Schedule(TraceObject):
 
     @cute.jit
     def _total_units(self) -> Int32:
-        units = self._units_by_lane(Int32(0))
+        units = self.units_by_lane(Int32(0))
         for first in cutlass.range(32, self.args.seq_lens.shape[0], 128, unroll=1):
             for step in cutlass.range_constexpr(0, 128, 32):
-                units += self._units_by_lane(first + step)
+                units += self.units_by_lane(first + step)
         return sum_lanes(units)
+
+
+class Schedule(Cuts):
+    """Yields this block's segments."""
+
+    def __init__(self, config: AttentionConfig, args: Arguments) -> None:
+        super().__init__(config, args)
+        begin = cute.arch.block_idx()[2] * self.quota
+        self.end = cutlass.min(begin + self.quota, self.total)
+        self.cursor = cute.make_rmem_tensor(3, Int32)
+        self._move_to(begin, *self._find_request(cutlass.min(begin, self.total - 1)))
+
+    def _move_to(self, unit: Int32, request: Int32, request_unit: Int32) -> None:
+        for field, value in enumerate((unit, request, request_unit)):
+            self.cursor[field] = value
 
     @cute.jit
     def _find_request(self, unit: Int32) -> tuple[Int32, Int32]:
         """The request that holds `unit`, and that request's first unit."""
         first, before = Int32(0), Int32(0)
-        units = self._units_by_lane(first)
+        units = self.units_by_lane(first)
         ends, after = inclusive_sum(units), sum_lanes(units)
         if after <= unit:
             while (after <= unit) & (first + 32 < self.args.seq_lens.shape[0]):
                 first += 32
                 before = after
-                units = self._units_by_lane(first)
+                units = self.units_by_lane(first)
                 after += sum_lanes(units)
             ends = before + inclusive_sum(units)
         passed = ends <= unit
@@ -109,19 +125,10 @@ class Schedule(TraceObject):
         unit, index, base = self.cursor[0], self.cursor[1], self.cursor[2]
         request = read_request(self.config, self.args, index)
         units = self._units(request)
+        stop, tiles_per_unit = cutlass.min(self.end, base + units), 1
         if const_expr(self.config.fixed_splits):
-            stop = unit + 1
-            tiles_per_unit = settings.split_tiles
-            pieces = Pieces(unit - base, units, base, base)
-        else:
-            stop = cutlass.min(self.end, base + units)
-            tiles_per_unit = 1
-            first_share = divide(base, self.quota)
-            count = divide(base + units - 1, self.quota) - first_share + 1
-            # A share holds at most one first piece and one later piece: two slots.
-            first_slot = settings.shares + first_share
-            pieces = Pieces(self.share - first_share, count, first_slot, first_share)
-
+            stop, tiles_per_unit = unit + 1, settings.split_tiles
+        pieces = self.pieces(base, units, unit)
         finished = stop == base + units
         self._move_to(stop, select(finished, index + 1, index), select(finished, stop, base))
         stop_tile = cutlass.min((stop - base) * tiles_per_unit, request.tiles)

@@ -39,24 +39,21 @@ class SharedMemory(TraceObject):
     def __init__(self, config: AttentionConfig) -> None:
         self.config = config
         self._base = cute.arch.get_dyn_smem(Uint8, alignment=1024)
-        regions = config.head_regions
+        regions = config.group_regions
         starts = itertools.accumulate(regions.values(), initial=0)
         self._offsets = dict(zip(regions, starts, strict=False))
         self._group = consumer_group(config)
-        heads, head_bytes = self._base + config.slots * config.slot_bytes, sum(regions.values())
-        self._head_base = aligned(heads + self._group * head_bytes, 128)
-        self.barriers = cute.recast_ptr(heads + config.heads_per_block * head_bytes, dtype=Int64)
+        groups, group_bytes = self._base + config.slots * config.slot_bytes, sum(regions.values())
+        self._group_base = aligned(groups + self._group * group_bytes, 128)
+        self.barriers = cute.recast_ptr(groups + config.groups * group_bytes, dtype=Int64)
 
-        operand = DTYPES[config.operand_dtype]
-        self.q = self.operand("q", config.key_width, operand)
-        self.p = self.operand("p", config.tile_tokens, operand)
-        self.exchange = cute.make_tensor(
-            self._pointer("exchange", Float32), cute.make_layout((CONSUMER_WARPS, config.rows))
-        )
-        self.piece_weights = cute.make_tensor(
-            self._pointer("piece_weights", Float32),
-            cute.make_layout((config.rows, MAX_MERGED_PIECES)),
-        )
+        self.q = self.operand("q", config.key_width, DTYPES[config.q_operand_dtype])
+        if config.wide:
+            self.exchange = self._floats("exchange", (config.rows, 3, config.slots))
+        else:
+            self.p = self.operand("p", config.score_tokens, DTYPES[config.operand_dtype])
+            self.exchange = self._floats("exchange", (CONSUMER_WARPS, config.rows))
+            self.piece_weights = self._floats("piece_weights", (config.rows, MAX_MERGED_PIECES))
         self.row_scale = self._per_row("row_scale", Float32)
         self.row_sink = self._per_row("row_sink", Float32)
         self.row_query = self._per_row("row_query", Int32)
@@ -64,7 +61,10 @@ class SharedMemory(TraceObject):
         self.flag = cute.make_tensor(self._pointer("flag", Int32), cute.make_layout(1))
 
     def _pointer(self, region: str, dtype: Any) -> cute.Pointer:
-        return cute.recast_ptr(self._head_base + self._offsets[region], dtype=dtype)
+        return cute.recast_ptr(self._group_base + self._offsets[region], dtype=dtype)
+
+    def _floats(self, region: str, shape: tuple[int, ...]) -> cute.Tensor:
+        return cute.make_tensor(self._pointer(region, Float32), cute.make_layout(shape))
 
     def _per_row(self, region: str, dtype: Any) -> cute.Tensor:
         return cute.make_tensor(self._pointer(region, dtype), cute.make_layout(self.config.rows))
@@ -76,7 +76,8 @@ class SharedMemory(TraceObject):
 
     def _slot(self, slot: Int32, head: int | None = None) -> cute.Pointer:
         """The tile of this thread's own head, unless another is named."""
-        tile = slot * self.config.heads_per_block + (self._group if head is None else head)
+        own = 0 if self.config.latent else self._group
+        tile = slot * self.config.heads_per_block + (own if head is None else head)
         return aligned(self._base + tile * self.config.tile_bytes, 1024)
 
     def unswizzled_tile(self, slot: Int32, dtype: Any) -> cute.Tensor:

@@ -23,6 +23,8 @@ class Operands(NamedTuple):
     v_scale_tensor: Any
     out_scale: Any
     out_scale_tensor: Any
+    q_scale: Any
+    q_scale_tensor: Any
     draft_mask: Any
     cu_seqlens_q: Any
     rope: Any  # [positions, pairs, (cos, sin)]

@@ -12,7 +12,7 @@ from cute_kernels.attention.config import CONSUMER_WARPS, AttentionConfig
 from cute_kernels.attention.fragments import Fragments, make_accumulator
 from cute_kernels.attention.roles import sync_consumers
 from cute_kernels.attention.shared import SharedMemory
-from cute_kernels.primitives.numeric import exp2, fma, multiply, select
+from cute_kernels.primitives.numeric import LOG2_E, exp2, fma, multiply, select
 from cute_kernels.primitives.tracing import TraceObject
 
 # Finite, so that a row which has seen nothing never computes inf - inf. Masked logits are -inf.
@@ -22,6 +22,22 @@ NOTHING_SEEN = -3.0e38
 HEADROOM = 7.0
 # A tile this far below the row's peak is no longer scaled up, which bounds the sums.
 MAX_LIFT = 32.0
+
+
+def tile_reference(peak: Float32, largest: Float32) -> tuple[Float32, Float32]:
+    """A row's new peak and reference, given the largest logit in a tile."""
+    peak = cute.arch.fmax(peak, largest)
+    return peak, cute.arch.fmax(largest, peak - MAX_LIFT) - HEADROOM
+
+
+def log_sum_exp(reference: Float32, total: Float32) -> Float32:
+    return (reference + cute.math.log2(total, fastmath=True)) * (1 / LOG2_E)
+
+
+def rescale(output: cute.Tensor, factors: list[Float32]) -> None:
+    for row, factor in enumerate(factors):
+        for channel in range(cute.size(output, mode=[0])):
+            output[channel, row] = multiply(output[channel, row], factor)
 
 
 class OnlineSoftmax(TraceObject):
@@ -74,19 +90,19 @@ class OnlineSoftmax(TraceObject):
     def _from_owner(self, value: Float32, row: int) -> Float32:
         return cute.arch.shuffle_sync(value, 4 * row + self.fragments.quad_lane)
 
-    def absorb(self, logits: cute.Tensor) -> None:
-        """Turn a tile's logits into weights in place, and bring the sums to their reference."""
+    def absorb(self, logits: cute.Tensor) -> list[Float32]:
+        """Turn a tile's logits into weights in place. Returns each row's factor for `output`."""
         fragments = self.fragments
         maxima = [
             functools.reduce(cute.arch.fmax, [logits[i, row] for i in range(fragments.tokens)])
             for row in range(fragments.rows)
         ]
         largest = self._reduce_own_row(maxima, cute.arch.fmax)
-        self.own_peak[0] = cute.arch.fmax(self.own_peak[0], largest)
-        own_reference = cute.arch.fmax(largest, self.own_peak[0] - MAX_LIFT) - HEADROOM
+        self.own_peak[0], own_reference = tile_reference(self.own_peak[0], largest)
         own_factor = exp2(self.own_reference[0] - own_reference)
         self.own_reference[0] = own_reference
 
+        factors = []
         for row in range(fragments.rows):
             reference, factor = (self._from_owner(x, row) for x in (own_reference, own_factor))
             for token in range(fragments.tokens):
@@ -95,8 +111,8 @@ class OnlineSoftmax(TraceObject):
                 operator.add, [logits[i, row] for i in range(fragments.tokens)]
             )
             self.total[row] = fma(self.total[row], factor, added)
-            for channel in range(fragments.channels):
-                self.output[channel, row] = multiply(self.output[channel, row], factor)
+            factors.append(factor)
+        return factors
 
     def finish(self) -> None:
         """Give every thread the `reference` and the whole `total` of each of its rows."""

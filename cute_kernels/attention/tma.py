@@ -80,6 +80,9 @@ class TmaLoader(TraceObject):
     def _load_tile(self, tile: Tile, pages_by_lane: Int32) -> None:
         pages = [cute.arch.shuffle_sync(pages_by_lane, box) for box in range(self.boxes)]
         for descriptor in self.descriptors:
+            if self.config.wide:
+                # Its two slots are mostly busy, so the wait for one hides DRAM's latency.
+                self._copy_boxes(descriptor, None, tile, pages)
             slot = self.ring.next_empty()
             with cute.arch.elect_one():
                 cute.arch.mbarrier_arrive_and_expect_tx(
@@ -88,16 +91,20 @@ class TmaLoader(TraceObject):
             self._copy_boxes(descriptor, slot, tile, pages)
 
     def _copy_boxes(
-        self, descriptor: Descriptor, slot: Int32, tile: Tile, pages: list[Any]
+        self, descriptor: Descriptor, slot: Int32 | None, tile: Tile, pages: list[Any]
     ) -> None:
-        """Neighbouring heads take turns, so that their requests reach DRAM together."""
+        """Neighbouring heads take turns, so that their requests reach DRAM together.
+
+        With no slot, the boxes only go as far as the L2.
+        """
         config, box, cache = self.config, _box(self.config), self.args.k_cache
         sources = cute.group_modes(cute.flat_divide(descriptor.coordinates, box), 0, 2)
         for index, page in enumerate(pages):
             in_page = divide((tile.origin + index * box[0]) & (cache.shape[0] - 1), box[0])
             for head in range(config.heads_per_block):
                 targets = cute.flat_divide(
-                    self.shared.tile(slot, cache.element_type, head=head), box
+                    self.shared.tile(0 if slot is None else slot, cache.element_type, head=head),
+                    box,
                 )
                 target, source = cpasync.tma_partition(
                     descriptor.atom,
@@ -108,9 +115,13 @@ class TmaLoader(TraceObject):
                 )
                 cache_head = cute.arch.block_idx()[1] * config.heads_per_block + head
                 for column in range(config.key_width // box[1]):
+                    one_box = source[None, in_page, column, cache_head, page]
+                    if slot is None:
+                        cute.prefetch(descriptor.atom, one_box)
+                        continue
                     cute.copy(
                         descriptor.atom,
-                        source[None, in_page, column, cache_head, page],
+                        one_box,
                         target[None, index, column],
                         tma_bar_ptr=self.ring.full(slot),
                         cache_policy=cutlass.Int64(_EVICT_FIRST),
@@ -124,7 +135,8 @@ class TmaDecode(Decode):
     producer_arrivals = 1
 
     def make_descriptors(self, args: Arguments) -> tuple[Descriptor, ...]:
-        return tuple(_describe(self.config, cache) for cache in (args.k_cache, args.v_cache))
+        caches = [args.k_cache] if self.config.latent else [args.k_cache, args.v_cache]
+        return tuple(_describe(self.config, cache) for cache in caches)
 
     def set_up(self, descriptors: tuple[Descriptor, ...]) -> None:
         cute.arch.mbarrier_init_fence()

@@ -21,7 +21,7 @@ def store_fp8_weights(weights: cute.Tensor, fragments: Fragments, shared: Shared
     One term alone errs by up to 6%. A thread's tokens i and i + 8 are stored side by side, which is
     the order of `CacheOperands.fp8_values`.
     """
-    tokens = shared.config.tile_tokens
+    tokens = shared.config.score_tokens
     pairs = shared.operand("p", tokens, Uint16)
     for row in range(fragments.rows):
         for block in range(fragments.tokens // 2):
@@ -29,6 +29,6 @@ def store_fp8_weights(weights: cute.Tensor, fragments: Fragments, shared: Shared
             rounded = pack_fp8(first, second)
             first_rounded, second_rounded = unpack_fp8(rounded)
             remainder = pack_fp8(first - first_rounded, second - second_rounded)
-            for term, value in enumerate((rounded, remainder)):
+            for term, value in enumerate((rounded, remainder)[: shared.config.weight_terms]):
                 sixteen = fragments.warp + 4 * block + term * tokens // 16
                 pairs[fragments.row(row), (fragments.quad, sixteen)] = value

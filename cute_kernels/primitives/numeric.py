@@ -51,6 +51,10 @@ def exp2(x: Float32) -> Float32:
     return ptx("ex2.approx.ftz.f32 $0, $1;", Float32, Float32(x))
 
 
+def reciprocal_or_zero(x: Float32) -> Float32:
+    return select(x == 0.0, Float32(0.0), cute.arch.rcp_approx(x))
+
+
 def fma(a: Any, b: Any, c: Any) -> Float32:
     """Always fused, so that bits do not depend on what the compiler chose to contract."""
     return ptx("fma.rn.f32 $0, $1, $2, $3;", Float32, Float32(a), Float32(b), Float32(c))

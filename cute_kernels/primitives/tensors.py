@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import cutlass.cute as cute
-from cutlass import Float32
+from cutlass import Boolean, Float32
 from cutlass.cute.runtime import make_fake_tensor
 
 
@@ -31,6 +31,17 @@ def vector_at(tensor: cute.Tensor, coordinate: Any, length: int) -> cute.Tensor:
     pointer = tensor.iterator + cute.crd2idx(coordinate, tensor.layout)
     size = length * tensor.element_type.width // 8
     return cute.make_tensor(aligned(pointer, min(size, 16)), cute.make_layout(length))
+
+
+def copy_async(source: cute.Tensor, target: cute.Tensor, valid: Boolean) -> None:
+    """Start a 16-byte cp.async. Where not `valid`, it reads nothing and writes zeros."""
+    op = cute.nvgpu.cpasync.CopyG2SOp(cache_mode=cute.nvgpu.LoadCacheMode.GLOBAL)
+    atom = cute.make_copy_atom(op, source.element_type, num_bits_per_copy=128)
+    predicate = cute.make_rmem_tensor(1, Boolean)
+    predicate[0] = valid
+    layout = cute.make_layout(((cute.size(source), 1),))
+    source, target = (cute.make_tensor(tensor.iterator, layout) for tensor in (source, target))
+    cute.copy(atom, source, target, pred=predicate)
 
 
 class Scale(NamedTuple):

@@ -45,7 +45,9 @@ def _attend(call: Any, q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> tupl
     """`q` is [T, Hq, D], `k` and `v` are [tokens, Hkv, D], and `visible` is [T, tokens]."""
     scale = q.shape[-1] ** -0.5 if call.softmax_scale is None else scale_value(call.softmax_scale)
     grouped = q.double().unflatten(1, (k.shape[1], -1))
-    logits = torch.einsum("qhgd,thd->qhgt", grouped, k) * (scale * scale_value(call.k_scale))
+    logits = torch.einsum("qhgd,thd->qhgt", grouped, k) * (
+        scale * scale_value(call.q_scale) * scale_value(call.k_scale)
+    )
     if call.softcap:
         logits = call.softcap * torch.tanh(logits / call.softcap)
     logits = logits.masked_fill(~visible[:, None, None], -torch.inf)

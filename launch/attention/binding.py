@@ -51,7 +51,8 @@ class AttentionLaunch:
             needed = f"{self.workspace_bytes} bytes or more, from attention_workspace(nbytes=...)"
             refuse("workspace", f"{call.workspace.numel()} bytes", needed)
         self.device, self.mode, self.has_pdl = call.q.device, problem.mode, arch.has_pdl
-        self.copies_q = not has_dense_rows(call.q) or row_alignment(call.q) < 8
+        self.copies_q = not has_dense_rows(call.q) or row_alignment(call.q) < 16
+        self.latent = config.latent
         self.default_scale = problem.head_dim**-0.5
         self.no_floats = absent(self.device, torch.float32, 1)
         self.no_lse = absent(self.device, torch.float32, call.q.ndim - 1)
@@ -118,6 +119,7 @@ class AttentionLaunch:
             *split_scale(call.k_scale, no_floats),
             *split_scale(call.v_scale, no_floats),
             *split_scale(call.out_scale, no_floats),
+            *(split_scale(call.q_scale, no_floats) if self.latent else (None, None)),
             *self._mode_operands(call),
             use_pdl(call.enable_pdl, self.has_pdl),
         )

@@ -39,6 +39,7 @@ class AttentionCall(NamedTuple):
     cache_indirection: Tensor | None = None
     context_lens: Tensor | None = None
     lse: Tensor | None = None
+    q_scale: float | Tensor = 1.0  # MLA only
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,6 @@ class Problem:
     q_dtype: str
     cache_dtype: str
     out_dtype: str
-    rope_dtype: str
     batch: int
     kv_heads: int
     group: int
@@ -55,7 +55,8 @@ class Problem:
     head_dim: int
     page_size: int
     capacity: int
-    softcap: bool
-    shared_context: bool
     split_size: int | None
     kernel: str | None
+    rope_dtype: str = "float32"
+    softcap: bool = False
+    shared_context: bool = False

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from cute_kernels.attention.config import AttentionConfig, dtype_bytes
@@ -29,26 +30,72 @@ def _objection(problem: Problem, arch: Arch, kernel: str) -> str | None:
 
 
 def split_kernel_name(kernel: str | None, arch: Arch) -> tuple[str | None, Arch]:
-    """ "ampere@sm_86" asks for that architecture's tiles, on whatever GPU runs the call."""
+    """A name like "ampere@sm_86" asks for that architecture's tiles, on any GPU."""
     if not isinstance(kernel, str) or "@" not in kernel:
         return kernel, arch
     name, _, tiles = kernel.partition("@")
     return name, named_arch(tiles)
 
 
-def fit_ring(config: AttentionConfig, arch: Arch) -> AttentionConfig | None:
+class Tiles(NamedTuple):
+    key_width: int
+    value_width: int
+    rows: int
+    tokens: int
+    groups: int
+
+
+def _fit_ring(config: AttentionConfig, arch: Arch) -> AttentionConfig | None:
     """An SM gets two consumer warpgroups or more, to hide each other's latency, where they fit."""
-    for blocks in (2, 1) if config.heads_per_block == 1 else (1,):
-        spare = arch.shared_per_block(blocks) - dataclasses.replace(config, slots=0).shared_bytes
-        fitting = spare // (config.slot_bytes + 16)
-        if fitting >= 2:
-            slots = min(fitting, max(2, RING_BYTES_PER_SM // blocks // config.slot_bytes))
+    # Two blocks leave a thread 168 registers: too few to widen a latent tile beside its output.
+    widens_latent = config.latent and config.byte_cache and not config.fp8_scores
+    for blocks in (2, 1) if config.groups == 1 and not widens_latent else (1,):
+        # A latent tile is held through both products, so one more must be on its way.
+        wanted = max(3 if config.latent else 2, RING_BYTES_PER_SM // blocks // config.slot_bytes)
+        for slots in range(2 if blocks == 2 and config.latent else wanted, 1, -1):
             # With room for one block more, PDL places the next launch unevenly: up to 14% slower.
             padded = arch.shared_per_block(blocks + 1) + KIB
-            return dataclasses.replace(
+            fitted = dataclasses.replace(
                 config, slots=slots, blocks_per_sm=blocks, min_shared_bytes=padded
             )
+            if fitted.shared_bytes <= arch.shared_per_block(blocks):
+                return fitted
     return None
+
+
+def fit_tiles(
+    problem: Problem, kernel: str, choices: Iterable[Tiles], tile_arch: Arch, arch: Arch
+) -> AttentionConfig:
+    """The first of `choices` that fits in `tile_arch`'s shared memory."""
+    for tiles in choices:
+        box_tokens = min(problem.page_size, tiles.tokens, MAX_BOX_TOKENS)
+        config = AttentionConfig(
+            kernel=kernel,
+            mode=problem.mode,
+            q_dtype=problem.q_dtype,
+            cache_dtype=problem.cache_dtype,
+            out_dtype=problem.out_dtype,
+            rope_dtype=problem.rope_dtype,
+            key_width=tiles.key_width,
+            value_width=tiles.value_width,
+            rows=tiles.rows,
+            tile_tokens=tiles.tokens,
+            box_tokens=0 if kernel == "ampere" else box_tokens,
+            slots=0,
+            groups=tiles.groups,
+            blocks_per_sm=0,
+            min_shared_bytes=0,
+            softcap=problem.softcap,
+            fixed_splits=problem.split_size is not None,
+            native_fp8=arch.converts_fp8 and tile_arch.converts_fp8,
+        )
+        fitted = _fit_ring(config, tile_arch)
+        if fitted is not None and fitted.shared_bytes <= arch.shared_per_block():
+            return fitted
+    raise ValueError(
+        f"kernel={problem.kernel!r} cannot serve this call: its tiles need more shared memory "
+        f"than {arch.name} has"
+    )
 
 
 def _rows(problem: Problem, width: int) -> int:
@@ -76,39 +123,9 @@ def select_attention(problem: Problem, arch: Arch) -> Selection:
     rows = _rows(problem, width)
     narrow = width * dtype_bytes(problem.cache_dtype) <= 128 and rows == ROW_BUCKETS[0]
     tile_tokens = 128 if kernel == "hopper" and narrow and problem.split_size is None else 64
-    config = AttentionConfig(
-        kernel=kernel,
-        mode=problem.mode,
-        q_dtype=problem.q_dtype,
-        cache_dtype=problem.cache_dtype,
-        out_dtype=problem.out_dtype,
-        rope_dtype=problem.rope_dtype,
-        key_width=width,
-        value_width=width,
-        rows=rows,
-        tile_tokens=tile_tokens,
-        box_tokens=min(problem.page_size, MAX_BOX_TOKENS) if kernel == "hopper" else 0,
-        slots=0,
-        heads_per_block=_heads_per_block(problem, width, rows) if kernel == "hopper" else 1,
-        blocks_per_sm=0,
-        min_shared_bytes=0,
-        softcap=problem.softcap,
-        fixed_splits=problem.split_size is not None,
-        native_fp8=arch.converts_fp8 and tile_arch.converts_fp8,
-    )
-    return Selection(kernel, fit_for(config, problem, tile_arch, arch), passed_over)
-
-
-def fit_for(
-    config: AttentionConfig, problem: Problem, tile_arch: Arch, arch: Arch
-) -> AttentionConfig:
-    fitted = fit_ring(config, tile_arch)
-    if fitted is None or fitted.shared_bytes > arch.shared_per_block():
-        raise ValueError(
-            f"kernel={problem.kernel!r} cannot serve this call: its tiles need more shared "
-            f"memory than {arch.name} has"
-        )
-    return fitted
+    groups = _heads_per_block(problem, width, rows) if kernel == "hopper" else 1
+    tiles = Tiles(width, width, rows, tile_tokens, groups)
+    return Selection(kernel, fit_tiles(problem, kernel, [tiles], tile_arch, arch), passed_over)
 
 
 class Grid(NamedTuple):
@@ -121,6 +138,7 @@ class Grid(NamedTuple):
 def plan_grid(problem: Problem, config: AttentionConfig, arch: Arch) -> Grid:
     """From shapes alone, so that a captured graph stays right for any lengths."""
     row_tiles = max(1, -(-problem.group * problem.queries // config.rows))
+    row_tiles += -row_tiles % config.row_tiles_per_block
     columns = row_tiles * problem.kv_heads
     beams = 0
     tiles = -(-problem.capacity // config.tile_tokens)
@@ -132,7 +150,7 @@ def plan_grid(problem: Problem, config: AttentionConfig, arch: Arch) -> Grid:
     tiles_per_unit = (problem.split_size or config.tile_tokens) // config.tile_tokens
     units = problem.batch * max(1, -(-tiles // tiles_per_unit))
 
-    blocks = arch.sm_count * config.blocks_per_sm * config.heads_per_block
+    blocks = arch.sm_count * config.blocks_per_sm * config.groups
     shares = _align_shares(max(1, min(blocks // columns, units)), problem.batch)
     if problem.split_size is None:
         slots = 2 * (blocks // columns) if blocks // columns > 1 else 0

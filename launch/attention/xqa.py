@@ -1,6 +1,6 @@
 """XQA's public functions."""
 
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from cute_kernels.reference import attention as reference
 
 
 class Attention(Operator):
-    call_type = AttentionCall
+    call_type: ClassVar[Any] = AttentionCall
     outputs = ("out", "lse")
 
     def __init__(self, name: str, variant: str) -> None:
@@ -34,13 +34,15 @@ class Attention(Operator):
     def check(self, call: AttentionCall) -> Problem:
         return check_attention(call, self.variant)
 
+    def new_out(self, call: AttentionCall) -> Tensor:
+        shape = list(call.q.shape)
+        if self.variant == "append":
+            shape[-2] -= 2 * kv_heads_of(call)
+        return call.q.new_empty(shape, dtype=call.out_dtype)
+
     def allocate(self, call: AttentionCall) -> AttentionCall:
-        q, out, lse = call.q, call.out, call.lse
-        if out is None:
-            shape = list(q.shape)
-            if self.variant == "append":
-                shape[-2] -= 2 * kv_heads_of(call)
-            out = q.new_empty(shape, dtype=call.out_dtype)
+        q, lse = call.q, call.lse
+        out = self.new_out(call) if call.out is None else call.out
         if call.return_lse and lse is None:
             lse = q.new_empty(out.shape[:-1], dtype=torch.float32)
         return call if out is call.out and lse is call.lse else call._replace(out=out, lse=lse)

@@ -4,17 +4,20 @@ import pytest
 import torch
 
 import cute_kernels as ck
+from cute_kernels.launch.attention.mla import as_reference
 from cute_kernels.launch.explain import make_call
 from cute_kernels.reference import attention as reference
 from cute_kernels.reference.numeric import indexable, round_to
 
 FP8, INT8, FP16, BF16 = torch.float8_e4m3fn, torch.int8, torch.float16, torch.bfloat16
 MAX_ERROR = 0.006
+MAX_ERROR_WITH_FP8_Q = 0.03
 GARBAGE_PAGES = [-1, 2**31 - 1, -(2**31), 10**6]
 
 # A backend is "cpu" or the name of a kernel.
 CPU = pytest.param("cpu")
 HOPPER = pytest.param("hopper", marks=pytest.mark.hopper)
+SM120 = pytest.param("sm120", marks=pytest.mark.hopper)
 AMPERE = pytest.param("ampere", marks=pytest.mark.gpu)
 
 
@@ -137,7 +140,21 @@ def make_beam_problem(backend, lengths, beams, contexts=None, split_tables=False
     )
 
 
+def make_mla_problem(backend, lengths, heads, q_dtype=BF16, cache_dtype=BF16, **options):
+    """Keyword arguments for `mla_decode`."""
+    options = {"softmax_scale": 576**-0.5} | options
+    shape = dict(group=heads, kv_heads=1, head_dim=576)
+    problem = make_problem(
+        backend, lengths, q_dtype=q_dtype, cache_dtype=cache_dtype, **shape, **options
+    )
+    del problem["v_cache"]
+    problem["kv_cache"] = problem.pop("k_cache")[:, :, 0]
+    return problem
+
+
 def op_for(problem):
+    if "kv_cache" in problem:
+        return ck.mla_decode
     if "qkv" in problem:
         return ck.xqa_append_decode
     return ck.xqa_beam_decode if "cache_indirection" in problem else ck.xqa_decode
@@ -176,14 +193,19 @@ def _code(values):
     return torch.where(bits > 127, 128 - bits, bits)
 
 
-def assert_lse(lse, exact):
+def assert_lse(lse, exact, fp8_q):
+    """FP8 queries multiply on the FP8 tensor cores, whose sums keep 14 bits."""
     assert torch.equal(lse == -torch.inf, exact == -torch.inf)
-    torch.testing.assert_close(lse.double(), exact, rtol=1e-5, atol=1e-3)
+    torch.testing.assert_close(
+        lse.double(), exact, rtol=2e-3 if fp8_q else 1e-5, atol=1e-2 if fp8_q else 1e-3
+    )
 
 
 def exact_result(problem):
     op = op_for(problem)
     _, call = make_call(op, **problem)
+    if op is ck.mla_decode:
+        call = as_reference(call)
     if op is ck.xqa_append_decode:
         call = call._replace(k_cache=call.k_cache.clone(), v_cache=call.v_cache.clone())
         call = call._replace(q=reference.append(call))
@@ -193,7 +215,8 @@ def exact_result(problem):
 def check(problem):
     """Run a problem into a poisoned, guarded output, and compare it with float64."""
     exact, exact_lse, expected = exact_result(problem)
-    dtype = problem.get("out_dtype") or expected.q.dtype
+    fp8_q = expected.q.dtype == FP8
+    dtype = problem.get("out_dtype") or (BF16 if fp8_q else expected.q.dtype)
     shape = (*exact.shape[:-1], exact.shape[-1] + 16)
     padded = torch.full((*shape, dtype.itemsize), 0xFF, dtype=torch.uint8, device=exact.device)
     target = padded.flatten(-2).view(dtype)[..., 8:-8]
@@ -203,8 +226,8 @@ def check(problem):
     if "qkv" in problem:
         exact, exact_lse = _check_append(problem, expected)
     for ours, theirs in zip(by_request(problem, out), by_request(problem, exact), strict=True):
-        assert_accurate(ours, theirs)
-    assert_lse(lse, exact_lse)
+        assert_accurate(ours, theirs, MAX_ERROR_WITH_FP8_Q if fp8_q else MAX_ERROR)
+    assert_lse(lse, exact_lse, fp8_q)
     return out, lse
 
 

@@ -63,3 +63,12 @@ def device_arch(index: int) -> Arch:
     properties = torch.cuda.get_device_properties(index)
     arch = named_arch(f"sm_{properties.major}{properties.minor}")
     return dataclasses.replace(arch, sm_count=properties.multi_processor_count)
+
+
+@functools.cache
+def _has_one_device() -> bool:
+    return torch.cuda.device_count() <= 1
+
+
+def is_current_device(index: int) -> bool:
+    return _has_one_device() or torch.cuda.current_device() == index

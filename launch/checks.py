@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -109,6 +109,16 @@ def row_alignment(tensor: torch.Tensor) -> int:
     size = tensor.element_size()
     leading = zip(tensor.shape[:-1], tensor.stride()[:-1], strict=True)
     return math.gcd(16, address(tensor), *(s * size for extent, s in leading if extent > 1))
+
+
+def vector_width(tensors: Iterable[torch.Tensor | None], multiple: int) -> int:
+    """The most elements, dividing `multiple`, that every row of every tensor can move at once."""
+    for tensor in tensors:
+        if tensor is not None and not has_dense_rows(tensor):
+            return 1
+        if tensor is not None and row_alignment(tensor) < 16:
+            multiple = math.gcd(multiple, row_alignment(tensor) // tensor.element_size())
+    return multiple
 
 
 def check_writable(name: str, tensor: torch.Tensor) -> None:

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from cute_kernels.launch.checks import has_dense_rows, row_alignment
+
 Scale = float | torch.Tensor
 
 
@@ -16,6 +18,15 @@ def absent(device: torch.device, dtype: torch.dtype, rank: int) -> torch.Tensor:
 
 def as_int32(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.dtype is torch.int32 else tensor.view(torch.int32)
+
+
+def is_vectorisable(tensor: torch.Tensor) -> bool:
+    return has_dense_rows(tensor) and row_alignment(tensor) == 16
+
+
+def packed_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """The slower, correct path for a small input whose layout a kernel cannot address."""
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def split_scale(scale: Any, no_tensor: torch.Tensor) -> tuple[float, torch.Tensor]:

@@ -10,13 +10,13 @@ from typing import Any, ClassVar
 import torch
 
 from cute_kernels.launch import torch_ops
-from cute_kernels.launch.arch import Arch, device_arch
+from cute_kernels.launch.arch import Arch, device_arch, is_current_device
 from cute_kernels.launch.checks import OverlapGuard, check_choice, refuse
 from cute_kernels.launch.selection import Selection
 
 Runner = Callable[[Any], None]
 
-_MAX_PLANS = 4096
+MAX_PLANS = 4096
 _PLAIN_TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
 _PLAIN_VALUES = frozenset((type(None), bool, int, float, str, torch.dtype))
 OPERATORS: dict[str, "Operator"] = {}
@@ -79,7 +79,7 @@ class Operator:
                 return self._dispatch(call)
             plan = self._make_plan(call)
             if signature is not None:
-                if len(self._plans) >= _MAX_PLANS:
+                if len(self._plans) >= MAX_PLANS:
                     self._plans.clear()
                 self._plans[signature] = plan
         return plan(call)
@@ -121,12 +121,12 @@ class Operator:
             return torch.no_grad()(self.run_reference)
         arch = device_arch(device.index)
         launch = self.bind(call, problem, self.select(problem, arch), arch)
-        return launch if torch.cuda.device_count() == 1 else _on_device(device.index, launch)
+        return _on_device(device.index, launch)
 
 
 def _on_device(index: int, launch: Runner) -> Runner:
     def run(call: Any) -> None:
-        if torch.cuda.current_device() == index:
+        if is_current_device(index):
             launch(call)
         else:
             with torch.cuda.device(index):

@@ -13,6 +13,10 @@ class Selection(NamedTuple):
     passed_over: Mapping[str, str]
 
 
+def only_kernel(name: str, config: KernelConfig) -> Selection:
+    return Selection(name, config, {})
+
+
 def choose(
     preference: tuple[str, ...], objection: Callable[[str], str | None], forced: str | None
 ) -> tuple[str, dict[str, str]]:

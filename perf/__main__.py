@@ -10,12 +10,14 @@ import torch
 
 import cute_kernels as ck
 from cute_kernels.launch.cache import dsl_version
-from perf import attention, mla
+from perf import attention, gather_tree, mla, rmsnorm, routing, wkv
 from perf.case import measure
 from perf.report import tables
 
 FORMAT_VERSION = 1
-CASES = [*attention.CASES, *mla.CASES]
+CASES = [
+    case for suite in (attention, mla, rmsnorm, routing, gather_tree, wkv) for case in suite.CASES
+]
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -10,8 +10,8 @@ import torch
 import cute_kernels as ck
 from cute_kernels.launch.explain import make_call
 from cute_kernels.reference import attention as reference
-from perf.case import FLOOR, OURS, Case, Contender, Times, near_floor_and_peers, relative_error
-from perf.floor import floor_calls
+from perf.case import OURS, Case, Contender, Times, near_floor_and_peers, relative_error
+from perf.floor import floor
 from perf.timing import input_sets
 
 FP8, BF16 = torch.float8_e4m3fn, torch.bfloat16
@@ -141,10 +141,6 @@ def _flashinfer_planned(shape: Shape, sets: list[Inputs]) -> Contender:
     )
     calls = [functools.partial(wrapper.run, s["q"], (s["k_cache"], s["v_cache"])) for s in sets]
     return _checked(PLANNED, calls, _exact(sets))
-
-
-def floor(nbytes: int) -> Callable[[], Contender]:
-    return lambda: Contender(FLOOR, floor_calls(nbytes))
 
 
 def decode_case(name: str, shape: Shape, kernel: str | None = None) -> Case:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from perf.timing import time_calls
+from perf.timing import MIN_CALLS, time_calls
 
 OURS, FLOOR = "ours", "floor"
 Times = Mapping[str, float]
@@ -21,6 +21,7 @@ class Contender:
     calls: Sequence[Callable[[], Any]]
     error: Callable[[Any], float] | None = None
     max_error: float = 0.0
+    min_calls: int = MIN_CALLS
 
 
 @dataclasses.dataclass
@@ -65,7 +66,7 @@ def measure(case: Case, only: Sequence[str] | None = None) -> dict[str, Any]:
             raise RuntimeError(
                 f"{case.name}: {contender.name} has an error of {errors[contender.name]:.3g}"
             )
-        samples = sorted(time_calls(contender.calls))
+        samples = sorted(time_calls(contender.calls, contender.min_calls))
         times[contender.name] = statistics.median(samples)
         spreads[contender.name] = (samples[-2] - samples[1]) / times[contender.name]
     target = case.target(times) if only is None else None

@@ -14,7 +14,6 @@ from perf.attention import (
     FP8,
     RAGGED,
     Inputs,
-    floor,
     page_lists,
     random_tensor,
     shuffled_table,
@@ -28,6 +27,7 @@ from perf.case import (
     near_floor_and_peers,
     relative_error,
 )
+from perf.floor import floor
 from perf.timing import input_sets
 
 PEER, OURS_BF16 = "FlashInfer", "ours, bf16"

@@ -7,7 +7,7 @@ import torch
 
 COLD_BYTES = 300e6
 MIN_CALLS = 8
-MAX_SETS = 2048
+MAX_SETS = 1024  # so inputs under 300 KB are not fully cold
 REPLAYS = 9
 
 
@@ -16,9 +16,9 @@ def input_sets(nbytes: float) -> int:
     return min(MAX_SETS, int(-(-COLD_BYTES // nbytes)))
 
 
-def time_calls(calls: Sequence[Callable[[], object]]) -> list[float]:
+def time_calls(calls: Sequence[Callable[[], object]], min_calls: int = MIN_CALLS) -> list[float]:
     """Microseconds for one call, from each replay of a graph that cycles through `calls`."""
-    rounds = -(-MIN_CALLS // len(calls))
+    rounds = -(-min_calls // len(calls))
     calls[0]()
     graph = torch.cuda.CUDAGraph()
     # Not torch.cuda.graph(), which collects garbage and empties the allocator's cache each time.

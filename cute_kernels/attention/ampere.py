@@ -11,7 +11,6 @@ from cute_kernels.attention.arguments import Arguments
 from cute_kernels.attention.config import (
     CONSUMER_THREADS,
     AttentionConfig,
-    dtype_bytes,
 )
 from cute_kernels.attention.decode import Decode, Loader, Products
 from cute_kernels.attention.fragments import Fragments
@@ -20,6 +19,7 @@ from cute_kernels.attention.request import Request, locate_tile
 from cute_kernels.attention.schedule import Segment
 from cute_kernels.attention.shared import SharedMemory
 from cute_kernels.attention.warp_products import WarpProducts
+from cute_kernels.dtypes import dtype_bytes
 from cute_kernels.primitives.numeric import divide, in_range
 from cute_kernels.primitives.sync import Ring, arrive_after_async_copies
 from cute_kernels.primitives.tensors import copy_async, vector_at

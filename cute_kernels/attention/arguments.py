@@ -9,9 +9,9 @@ from cutlass import Float32, Int32, Int64, Uint8
 from cute_kernels.attention.config import (
     WORKSPACE_PER_COUNTER_BYTE,
     AttentionConfig,
-    dtype_bytes,
 )
 from cute_kernels.attention.signature import Operands, Settings
+from cute_kernels.dtypes import dtype_bytes
 from cute_kernels.primitives.numeric import DTYPES, select
 from cute_kernels.primitives.tensors import Scale, aligned, fake_scale, fake_tensor
 

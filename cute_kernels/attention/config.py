@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from cute_kernels.dtypes import dtype_bytes
+
 CONSUMER_WARPS = 4
 CONSUMER_THREADS = 32 * CONSUMER_WARPS
 # The share of a workspace, from its start, that holds arrival counters.
@@ -15,10 +17,6 @@ WIDE_ROWS = 64
 BARRIER_BYTES_PER_SLOT = 24
 
 Mode = Literal["single", "drafts", "ragged", "append", "beams"]
-
-
-def dtype_bytes(name: str) -> int:
-    return {"float32": 4, "float16": 2, "bfloat16": 2, "float8_e4m3fn": 1, "int8": 1}[name]
 
 
 @dataclass(frozen=True)

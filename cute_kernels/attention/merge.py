@@ -30,6 +30,7 @@ from cute_kernels.primitives.numeric import (
 from cute_kernels.primitives.sync import is_last_to_arrive
 from cute_kernels.primitives.tensors import aligned
 from cute_kernels.primitives.tracing import TraceObject
+from cute_kernels.primitives.vectors import copy_if
 from cute_kernels.primitives.warp import reduce_lanes
 
 FAN_IN = 16  # below the root of a merge tree
@@ -44,13 +45,6 @@ class Children(NamedTuple):
     leader: Int32
     step: Int32
     count: Int32  # type: ignore[assignment]
-
-
-@cute.jit
-def _copy_or_clear(wanted: Boolean, source: cute.Tensor, target: cute.Tensor) -> None:
-    target.fill(0)
-    if wanted:
-        cute.autovec_copy(source, target)
 
 
 class Merger(TraceObject):
@@ -155,7 +149,8 @@ class Merger(TraceObject):
                 source = self._outputs(self._slot(children.pieces, piece), portion)
             else:
                 source = self._outputs(slot, portion, stride * (index * self.config.partial_bytes))
-            _copy_or_clear(first + index < children.count, source, loaded[index])
+            loaded[index].fill(0)
+            copy_if(first + index < children.count, source, loaded[index])
         if cutlass.const_expr(self.portions == 1):  # while the loads are on their way
             if first == 0:
                 self._weigh(children)

@@ -12,8 +12,9 @@ from cute_kernels.attention.config import CONSUMER_WARPS, AttentionConfig
 from cute_kernels.attention.fragments import Fragments, make_accumulator
 from cute_kernels.attention.roles import sync_consumers
 from cute_kernels.attention.shared import SharedMemory
-from cute_kernels.primitives.numeric import LOG2_E, exp2, fma, multiply, select
+from cute_kernels.primitives.numeric import LOG2_E, exp2, fma, multiply
 from cute_kernels.primitives.tracing import TraceObject
+from cute_kernels.primitives.warp import reduce_scatter
 
 # Finite, so that a row which has seen nothing never computes inf - inf. Masked logits are -inf.
 NOTHING_SEEN = -3.0e38
@@ -71,17 +72,7 @@ class OnlineSoftmax(TraceObject):
 
     def _reduce_own_row(self, values: list[Float32], op: Callable[[Any, Any], Any]) -> Float32:
         """Given a value for each of this thread's rows, reduce the owned one over all tokens."""
-        for level in range(3):
-            if len(values) == 1:
-                values = [op(values[0], cute.arch.shuffle_sync_bfly(values[0], 4 << level))]
-                continue
-            # Each lane keeps half of its rows and sends the other half to its partner.
-            odd = (self.fragments.quad >> level) & 1 != 0
-            values = [
-                op(select(odd, b, a), cute.arch.shuffle_sync_bfly(select(odd, a, b), 4 << level))
-                for a, b in zip(values[::2], values[1::2], strict=True)
-            ]
-        self._publish(values[0])
+        self._publish(reduce_scatter(values, op, lanes=8, step=4))
         sync_consumers(self.config)
         by_warp = cute.make_rmem_tensor(CONSUMER_WARPS, Float32)
         cute.autovec_copy(self.own_exchange, by_warp)

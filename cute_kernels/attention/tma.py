@@ -8,13 +8,14 @@ from cutlass import Int32, Uint32
 from cutlass.cute.nvgpu import cpasync
 
 from cute_kernels.attention.arguments import Arguments
-from cute_kernels.attention.config import CONSUMER_THREADS, AttentionConfig, dtype_bytes
+from cute_kernels.attention.config import CONSUMER_THREADS, AttentionConfig
 from cute_kernels.attention.decode import Decode, Loader
 from cute_kernels.attention.paging import find_page
 from cute_kernels.attention.request import Request, Tile, locate_tile
 from cute_kernels.attention.roles import consumer_thread, sync_consumers
 from cute_kernels.attention.schedule import Segment
 from cute_kernels.attention.shared import SharedMemory, cache_swizzle
+from cute_kernels.dtypes import dtype_bytes
 from cute_kernels.primitives.numeric import divide
 from cute_kernels.primitives.sync import Ring
 from cute_kernels.primitives.tensors import vector_at

@@ -9,6 +9,7 @@ from cutlass import Float32, Int32, Uint8, Uint16, Uint32
 from cute_kernels.primitives.ptx import ptx
 
 LOG2_E = 1.4426950408889634
+LOWEST_KEY = -(2**31)
 FP8 = cutlass.Float8E4M3FN
 DTYPES = {
     "float16": cutlass.Float16,
@@ -63,6 +64,19 @@ def fma(a: Any, b: Any, c: Any) -> Float32:
 def multiply(a: Any, b: Any) -> Float32:
     """Never fused into a following addition."""
     return ptx("mul.rn.f32 $0, $1, $2;", Float32, Float32(a), Float32(b))
+
+
+def _flip_if_negative(bits: Int32) -> Int32:
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+def to_ordered(value: Float32) -> Int32:
+    """An integer that compares as the float does. LOWEST_KEY lies below even -inf."""
+    return _flip_if_negative(value.bitcast(Int32))
+
+
+def from_ordered(key: Int32) -> Float32:
+    return _flip_if_negative(key).bitcast(Float32)
 
 
 def permute_bytes(low: Uint32, high: Any, selector: int) -> Uint32:

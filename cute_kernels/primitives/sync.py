@@ -1,11 +1,14 @@
 """Synchronisation: between warps, between blocks and between kernels."""
 
 import cutlass.cute as cute
-from cutlass import Boolean, Int32, Int64
+from cutlass import Boolean, Float32, Int32, Int64
 
 from cute_kernels.primitives.numeric import select
 from cute_kernels.primitives.ptx import ptx, target_sm
 from cute_kernels.primitives.tracing import TraceObject
+
+# Blocks past these start only after the previous kernel has ended, and gain nothing by a prefetch.
+PREFETCH_BLOCKS = 1024
 
 
 def wait_for_previous_kernel() -> None:
@@ -35,6 +38,12 @@ def is_last_to_arrive(counter: cute.Pointer, expected: Int32) -> Boolean:
 
 def _address(barrier: cute.Pointer) -> Int32:
     return Int32(barrier.toint())
+
+
+def read_from_block(pointer: cute.Pointer, block: int) -> Float32:
+    """The float at this shared-memory address in another block of the cluster."""
+    mapped = ptx(f"mapa.shared::cluster.u32 $0, $1, {block};", Int32, _address(pointer))
+    return ptx("ld.shared::cluster.f32 $0, [$1];", Float32, mapped, pure=False)
 
 
 def init_barrier(barrier: cute.Pointer, arrivals: int) -> None:

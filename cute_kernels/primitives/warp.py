@@ -20,6 +20,27 @@ def reduce_lanes(value: Any, op: Callable[[Any, Any], Any], lanes: int = 32, ste
     return value
 
 
+def reduce_scatter(values: list[Any], op: Callable[[Any, Any], Any], lanes: int, step: int) -> Any:
+    """Reduce several values over such a group. Its i-th lane gets result i % len(values)."""
+    lane = cute.arch.lane_idx()
+    while len(values) > 1:
+        # Each lane keeps half of its values and sends the other half to its partner.
+        odd = lane & step != 0
+        values = [
+            op(select(odd, b, a), cute.arch.shuffle_sync_bfly(select(odd, a, b), step))
+            for a, b in zip(values[::2], values[1::2], strict=True)
+        ]
+        lanes, step = lanes // 2, step * 2
+    return reduce_lanes(values[0], op, lanes, step)
+
+
+def first_lane(condition: Any) -> tuple[Int32, Any]:
+    """The lowest lane where the condition holds, and whether that is this one."""
+    lanes = Int32(cute.arch.vote_ballot_sync(condition))
+    lowest = lanes & -lanes
+    return Int32(cute.arch.popc(lowest - 1)), lowest == Int32(1) << cute.arch.lane_idx()
+
+
 def sum_lanes(value: Int32) -> Int32:
     return Int32(cute.arch.warp_redux_sync(value, "add"))
 

@@ -16,8 +16,8 @@ from cute_kernels.launch.attention.workspace import (
     workspace_bytes,
 )
 from cute_kernels.launch.cache import load_kernel
-from cute_kernels.launch.checks import has_dense_rows, refuse, row_alignment
-from cute_kernels.launch.marshal import absent, as_int32, split_scale
+from cute_kernels.launch.checks import refuse
+from cute_kernels.launch.marshal import absent, as_int32, is_vectorisable, packed_copy, split_scale
 from cute_kernels.launch.pdl import use_pdl
 from cute_kernels.launch.torch_ops import inside_torch_op
 
@@ -51,7 +51,7 @@ class AttentionLaunch:
             needed = f"{self.workspace_bytes} bytes or more, from attention_workspace(nbytes=...)"
             refuse("workspace", f"{call.workspace.numel()} bytes", needed)
         self.device, self.mode, self.has_pdl = call.q.device, problem.mode, arch.has_pdl
-        self.copies_q = not has_dense_rows(call.q) or row_alignment(call.q) < 16
+        self.copies_q = not is_vectorisable(call.q)
         self.latent = config.latent
         self.default_scale = problem.head_dim**-0.5
         self.no_floats = absent(self.device, torch.float32, 1)
@@ -103,7 +103,7 @@ class AttentionLaunch:
     def __call__(self, call: Any) -> None:
         q, table, no_floats = call.q, call.page_table, self.no_floats
         if self.copies_q:
-            q = q.clone(memory_format=torch.contiguous_format)
+            q = packed_copy(q)
         softmax_scale = self.default_scale if call.softmax_scale is None else call.softmax_scale
         operands = (
             q,

@@ -1,6 +1,7 @@
 """Which MLA kernel serves a problem, and with which tiles."""
 
-from cute_kernels.attention.config import WIDE_ROWS, dtype_bytes
+from cute_kernels.attention.config import WIDE_ROWS
+from cute_kernels.dtypes import dtype_bytes
 from cute_kernels.launch.arch import ARCHS, Arch
 from cute_kernels.launch.attention.call import Problem
 from cute_kernels.launch.attention.tiling import Tiles, fit_tiles, split_kernel_name

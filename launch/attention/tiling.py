@@ -5,7 +5,8 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from cute_kernels.attention.config import AttentionConfig, dtype_bytes
+from cute_kernels.attention.config import AttentionConfig
+from cute_kernels.dtypes import dtype_bytes
 from cute_kernels.launch.arch import KIB, Arch, named_arch
 from cute_kernels.launch.attention.call import Problem
 from cute_kernels.launch.selection import Selection, choose

@@ -176,17 +176,17 @@ def assert_accurate(out, exact, limit=MAX_ERROR):
     """One request's output. Where the exact result is zero, so must ours be."""
     if out.element_size() == 1:
         rounded = round_to(exact, out.dtype)
-        if out.numel() == 0 or (_code(out) - _code(rounded)).abs().max() <= 1:
+        if out.numel() == 0 or (code_of(out) - code_of(rounded)).abs().max() <= 1:
             return
         exact = exact.clamp(*((-127, 127) if out.dtype == INT8 else (-448, 448)))
         # Near zero FP8's codes are finer than the error allowed before rounding.
-        near = (_code(out) - _code(rounded)).abs() <= 1
+        near = (code_of(out) - code_of(rounded)).abs() <= 1
         out = torch.where(near, exact, out.double())
     error, size = (out.double() - exact).norm().item(), exact.norm().item()
     assert error <= limit * size, f"the error is {error / max(size, 1e-30):.3%}"
 
 
-def _code(values):
+def code_of(values):
     if values.dtype == INT8:
         return values.int()
     bits = values.view(torch.uint8).int()

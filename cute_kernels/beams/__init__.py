@@ -1,0 +1,1 @@
+"""Beam finalisation on the device. Private."""

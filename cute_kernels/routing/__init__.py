@@ -1,0 +1,1 @@
+"""Expert routing on the device. Private."""

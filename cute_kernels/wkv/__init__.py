@@ -1,0 +1,1 @@
+"""RWKV-7's WKV recurrence on the device. Private."""

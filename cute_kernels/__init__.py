@@ -13,6 +13,7 @@ from cute_kernels.launch.attention.xqa import (
 )
 from cute_kernels.launch.explain import Explanation, explain, precompile
 from cute_kernels.launch.gather_tree import BeamHypotheses, GatherTreeResult, gather_tree
+from cute_kernels.launch.merge import merge_attention
 from cute_kernels.launch.pdl import set_pdl
 from cute_kernels.launch.rmsnorm import fused_add_rms_norm, rms_norm
 from cute_kernels.launch.routing import noaux_tc
@@ -28,6 +29,7 @@ __all__ = [
     "explain",
     "fused_add_rms_norm",
     "gather_tree",
+    "merge_attention",
     "mla_decode",
     "noaux_tc",
     "pack_draft_mask",

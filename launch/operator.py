@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import torch
 
 from cute_kernels.launch import torch_ops
-from cute_kernels.launch.arch import Arch, device_arch, is_current_device
+from cute_kernels.launch.arch import ARCHS, Arch, device_arch, is_current_device
 from cute_kernels.launch.checks import OverlapGuard, check_choice, refuse
 from cute_kernels.launch.selection import Selection
 
@@ -115,6 +115,8 @@ class Operator:
         device = call[0].device
         if device.type not in ("cpu", "cuda", "meta"):
             refuse(f"{call._fields[0]}'s device", device, "cuda, cpu or meta")
+        if device.type != "cuda" and getattr(call, "kernel", None) is not None:
+            self.select(problem, ARCHS["sm_90"])  # where every kernel runs: this checks the name
         if device.type == "meta" or self.is_empty(call):
             return lambda call: None
         if device.type == "cpu":

@@ -26,7 +26,7 @@ INPUTS = ("r", "w", "k", "v", "a", "b")
 # The longest sequence that each schedule is chosen for.
 MAX_TOKENS = {"step": 1, "short": 3}
 # (lanes a row, rows a thread, warps, unroll)
-LAYOUTS = {"step": (16, 2, 4, 1), "short": (8, 4, 4, 1), "long": (4, 4, 2, 2)}
+LAYOUTS = {"step": (16, 4, 4, 1), "short": (8, 4, 4, 1), "long": (4, 4, 2, 2)}
 # With few heads to go round, "long" spreads each over more threads and two blocks.
 SPREAD_LAYOUT = (8, 2, 4, 8)
 SPREAD_BELOW_HEADS_PER_SM = 1.5
@@ -82,7 +82,6 @@ class Wkv(Operator):
             batch = slots if call.state_indices is None else len(call.state_indices)
             check_tensor("cu_seqlens", call.cu_seqlens, [torch.int32], [batch + 1], device=device)
             tokens = max(tokens - batch + 1, 1)
-        choose(tuple(LAYOUTS), lambda name: None, call.kernel)
         return Problem(dtype_name(r.dtype), packed, batch * heads, tokens, call.kernel)
 
     def allocate(self, call: WkvCall) -> WkvCall:

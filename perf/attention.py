@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ import torch
 import cute_kernels as ck
 from cute_kernels.launch.explain import make_call
 from cute_kernels.reference import attention as reference
-from perf.case import OURS, Case, Contender, Times, near_floor_and_peers, relative_error
+from perf.case import OURS, Case, Contender, Entry, Times, near_floor_and_peers, relative_error
 from perf.floor import floor
 from perf.timing import input_sets
 
@@ -73,25 +73,26 @@ def make_inputs(shape: Shape, read_bytes: int | None = None) -> list[Inputs]:
     ]
 
 
-def _checked(name: str, calls: list[Any], exact: torch.Tensor) -> Contender:
-    limit = PEER_MAX_ERROR if name in (XQA, PLANNED) else MAX_ERROR
-    return Contender(name, calls, lambda out: relative_error(out, exact), limit)
+def _checked(calls: list[Any], exact: torch.Tensor, limit: float = PEER_MAX_ERROR) -> Contender:
+    return Contender(calls, lambda out: relative_error(out, exact), limit)
 
 
-def ours(op: Any, sets: list[Inputs], name: str = OURS, **options: Any) -> Contender:
+def ours(op: Any, sets: list[Inputs], **options: Any) -> Contender:
     _, call = make_call(op, **sets[0], **options)
     if op is ck.xqa_append_decode:
         call = call._replace(k_cache=call.k_cache.clone(), v_cache=call.v_cache.clone())
         call = call._replace(q=reference.append(call))
     exact = (reference.beam_decode if op is ck.xqa_beam_decode else reference.decode)(call)[0]
-    return _checked(name, [functools.partial(op, **inputs, **options) for inputs in sets], exact)
+    return _checked(
+        [functools.partial(op, **inputs, **options) for inputs in sets], exact, MAX_ERROR
+    )
 
 
 def _exact(sets: list[Inputs]) -> torch.Tensor:
     return reference.decode(make_call(ck.xqa_decode, **sets[0])[1])[0]
 
 
-def _flashinfer_xqa(shape: Shape, sets: list[Inputs]) -> Contender:
+def flashinfer_xqa(shape: Shape, sets: list[Inputs]) -> Contender:
     from flashinfer.decode import xqa_batch_decode_with_kv_cache
 
     workspace = torch.zeros(256 << 20, dtype=torch.uint8, device="cuda")
@@ -114,7 +115,7 @@ def _flashinfer_xqa(shape: Shape, sets: list[Inputs]) -> Contender:
         )
         for inputs in sets
     ]
-    return _checked(XQA, calls, _exact(sets))
+    return _checked(calls, _exact(sets))
 
 
 def page_lists(inputs: Inputs, page_size: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -140,17 +141,17 @@ def _flashinfer_planned(shape: Shape, sets: list[Inputs]) -> Contender:
         kv_data_type=shape.dtype,
     )
     calls = [functools.partial(wrapper.run, s["q"], (s["k_cache"], s["v_cache"])) for s in sets]
-    return _checked(PLANNED, calls, _exact(sets))
+    return _checked(calls, _exact(sets))
 
 
 def decode_case(name: str, shape: Shape, kernel: str | None = None) -> Case:
-    def contenders() -> Iterator[Callable[[], Contender]]:
+    def contenders() -> Iterator[Entry]:
         yield floor(shape.nbytes)
         sets = make_inputs(shape)
-        yield lambda: ours(ck.xqa_decode, sets, kernel=kernel)
-        yield lambda: _flashinfer_xqa(shape, sets)
+        yield OURS, lambda: ours(ck.xqa_decode, sets, kernel=kernel)
+        yield XQA, lambda: flashinfer_xqa(shape, sets)
         if shape.head_dim == 128 and shape.drafts == 1 and kernel is None:
-            yield lambda: _flashinfer_planned(shape, sets)
+            yield PLANNED, lambda: _flashinfer_planned(shape, sets)
 
     def target(times: Times) -> float | None:
         if kernel is None:
@@ -160,17 +161,20 @@ def decode_case(name: str, shape: Shape, kernel: str | None = None) -> Case:
     return Case("attention", name, contenders, target)
 
 
+def for_append(shape: Shape, sets: list[Inputs]) -> list[Inputs]:
+    angles = torch.rand(max(shape.lengths), shape.head_dim // 2, device="cuda") * 6.28
+    table = torch.cat([angles.cos(), angles.sin()], 1)
+    qkv = (len(shape.lengths), shape.q_heads + 2 * shape.kv_heads, shape.head_dim)
+    caches = [{name: value for name, value in inputs.items() if name != "q"} for inputs in sets]
+    return [inputs | {"qkv": random_tensor(*qkv), "rope_cos_sin": table} for inputs in caches]
+
+
 def _append_case(name: str, shape: Shape) -> Case:
-    def contenders() -> Iterator[Callable[[], Contender]]:
+    def contenders() -> Iterator[Entry]:
         yield floor(shape.nbytes)
         sets = make_inputs(shape)
-        yield lambda: ours(ck.xqa_decode, sets, PLAIN)
-        angles = torch.rand(max(shape.lengths), shape.head_dim // 2, device="cuda") * 6.28
-        table = torch.cat([angles.cos(), angles.sin()], 1)
-        for inputs in sets:
-            batch = len(inputs.pop("q"))
-            inputs["qkv"] = random_tensor(batch, shape.q_heads + 2 * shape.kv_heads, shape.head_dim)
-        yield lambda: ours(ck.xqa_append_decode, sets, rope_cos_sin=table)
+        yield PLAIN, lambda: ours(ck.xqa_decode, sets)
+        yield OURS, lambda: ours(ck.xqa_append_decode, for_append(shape, sets))
 
     return Case("features", name, contenders, lambda times: times[PLAIN] + 1)
 
@@ -178,10 +182,13 @@ def _append_case(name: str, shape: Shape) -> Case:
 def _window_case(name: str, shape: Shape, window: int) -> Case:
     visible = dataclasses.replace(shape, lengths=(window,) * len(shape.lengths))
 
-    def contenders() -> Iterator[Callable[[], Contender]]:
+    def contenders() -> Iterator[Entry]:
         yield floor(visible.nbytes)
-        yield lambda: ours(ck.xqa_decode, make_inputs(visible), PLAIN)
-        yield lambda: ours(ck.xqa_decode, make_inputs(shape, visible.nbytes), window_size=window)
+        yield PLAIN, lambda: ours(ck.xqa_decode, make_inputs(visible))
+        yield (
+            OURS,
+            lambda: ours(ck.xqa_decode, make_inputs(shape, visible.nbytes), window_size=window),
+        )
 
     return Case("features", name, contenders, lambda times: near_floor_and_peers(times, ()))
 
@@ -207,10 +214,13 @@ def _beam_case(name: str, batch: int, beams: int, dtype: torch.dtype) -> Case:
             "context_lens": torch.full_like(inputs["seq_lens"], prompt),
         }
 
-    def contenders() -> Iterator[Callable[[], Contender]]:
+    def contenders() -> Iterator[Entry]:
         yield floor(every_beam.nbytes)
-        yield lambda: ours(ck.xqa_decode, make_inputs(one_beam), PLAIN)
-        yield lambda: ours(ck.xqa_beam_decode, list(map(beam_inputs, make_inputs(every_beam))))
+        yield PLAIN, lambda: ours(ck.xqa_decode, make_inputs(one_beam))
+        yield (
+            OURS,
+            lambda: ours(ck.xqa_beam_decode, list(map(beam_inputs, make_inputs(every_beam)))),
+        )
 
     return Case("features", name, contenders, lambda times: 1.5 * times[PLAIN])
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from perf.timing import MIN_CALLS, time_calls
+from perf.timing import time_calls
 
 OURS, FLOOR = "ours", "floor"
 Times = Mapping[str, float]
@@ -17,19 +17,21 @@ Times = Mapping[str, float]
 class Contender:
     """`calls` has one call for each set of inputs. `error` judges what the first one returns."""
 
-    name: str
     calls: Sequence[Callable[[], Any]]
     error: Callable[[Any], float] | None = None
     max_error: float = 0.0
-    min_calls: int = MIN_CALLS
+    timer: Callable[[Sequence[Callable[[], Any]]], list[float]] = time_calls
+
+
+Entry = tuple[str, Callable[[], Contender]]
 
 
 @dataclasses.dataclass
 class Case:
     suite: str
     name: str
-    # Each is built only when its turn comes, and one that cannot be imported is left out.
-    contenders: Callable[[], Iterator[Callable[[], Contender]]]
+    # Names, and functions that build them in turn. One that cannot be imported is left out.
+    contenders: Callable[[], Iterator[Entry]]
     target: Callable[[Times], float | None]  # the most microseconds that ours may take
 
 
@@ -52,23 +54,21 @@ def measure(case: Case, only: Sequence[str] | None = None) -> dict[str, Any]:
     result: dict[str, Any] = {"suite": case.suite, "name": case.name}
     times, spreads, errors, absent = {}, {}, {}, []
     torch.manual_seed(0)
-    for build in case.contenders():
+    for name, build in case.contenders():
+        if only is not None and name not in only:
+            continue
         try:
             contender = build()
-            if only is not None and contender.name not in only:
-                continue
             if contender.error is not None:
-                errors[contender.name] = contender.error(contender.calls[0]())
+                errors[name] = contender.error(contender.calls[0]())
         except ImportError as error:
             absent.append(str(error))
             continue
-        if not errors.get(contender.name, 0.0) <= contender.max_error:
-            raise RuntimeError(
-                f"{case.name}: {contender.name} has an error of {errors[contender.name]:.3g}"
-            )
-        samples = sorted(time_calls(contender.calls, contender.min_calls))
-        times[contender.name] = statistics.median(samples)
-        spreads[contender.name] = (samples[-2] - samples[1]) / times[contender.name]
+        if not errors.get(name, 0.0) <= contender.max_error:
+            raise RuntimeError(f"{case.name}: {name} has an error of {errors[name]:.3g}")
+        samples = sorted(contender.timer(contender.calls))
+        times[name] = statistics.median(samples)
+        spreads[name] = (samples[-3] - samples[2]) / times[name]
     target = case.target(times) if only is None else None
     return result | {
         "us": times,

@@ -13,7 +13,7 @@ import torch
 from cute_kernels.launch.arch import device_arch
 from cute_kernels.launch.cache import compile_kernel
 from cute_kernels.primitives.tensors import fake_tensor, vector_at
-from perf.case import FLOOR, Contender
+from perf.case import FLOOR, Contender, Entry
 from perf.timing import input_sets
 
 THREADS = 256
@@ -75,5 +75,5 @@ def floor_calls(nbytes: int, copies: bool = False) -> list[Callable[[], object]]
     return [functools.partial(kernel, *pair) for pair in zip(sources, targets, strict=True)]
 
 
-def floor(nbytes: int, copies: bool = False) -> Callable[[], Contender]:
-    return lambda: Contender(FLOOR, floor_calls(nbytes, copies))
+def floor(nbytes: int, copies: bool = False) -> Entry:
+    return FLOOR, lambda: Contender(floor_calls(nbytes, copies))

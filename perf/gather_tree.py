@@ -1,14 +1,14 @@
 """gather_tree's cases, with random parents."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 
 import cute_kernels as ck
-from perf.case import FLOOR, OURS, Case, Contender
+from perf.case import FLOOR, OURS, Case, Contender, Entry
 from perf.floor import floor
-from perf.timing import input_sets
+from perf.timing import input_sets, time_calls
 
 LOOP = "PyTorch loop"
 
@@ -26,7 +26,7 @@ def _gather_loop(ids: torch.Tensor, parents: torch.Tensor) -> torch.Tensor:
 def _case(*shape: int) -> Case:
     batch, beams, steps = shape
 
-    def contenders() -> Iterator[Callable[[], Contender]]:
+    def contenders() -> Iterator[Entry]:
         nbytes = 8 * batch * beams * steps
         yield floor(nbytes, copies=True)
         ids, parents = (
@@ -43,10 +43,11 @@ def _case(*shape: int) -> Case:
             functools.partial(ck.gather_tree, *x, lengths, ends)
             for x in zip(ids, parents, strict=True)
         ]
-        yield lambda: Contender(
-            OURS, calls, lambda result: float((result.ids != expected).float().mean())
+        yield (
+            OURS,
+            lambda: Contender(calls, lambda result: float((result.ids != expected).float().mean())),
         )
-        yield lambda: Contender(LOOP, [loop], min_calls=1)
+        yield LOOP, lambda: Contender([loop], timer=functools.partial(time_calls, min_calls=1))
 
     name = " × ".join(f"{extent:,}" for extent in shape)
     return Case("gather_tree", name, contenders, lambda times: 4 * times[FLOOR])

@@ -22,6 +22,7 @@ from perf.case import (
     OURS,
     Case,
     Contender,
+    Entry,
     Times,
     faster_than,
     near_floor_and_peers,
@@ -48,14 +49,14 @@ def make_inputs(lengths: tuple[int, ...], heads: int, dtype: torch.dtype) -> lis
     ]
 
 
-def _checked(name: str, calls: list[Callable[[], torch.Tensor]], sets: list[Inputs]) -> Contender:
+def _checked(calls: list[Callable[[], torch.Tensor]], sets: list[Inputs]) -> Contender:
     exact = reference.decode(as_reference(make_call(ck.mla_decode, **sets[0])[1]))[0]
     limit = 0.03 if sets[0]["q"].dtype == FP8 else 0.006
-    return Contender(name, calls, lambda out: relative_error(out, exact), limit)
+    return Contender(calls, lambda out: relative_error(out, exact), limit)
 
 
-def _ours(name: str, sets: list[Inputs]) -> Contender:
-    return _checked(name, [functools.partial(ck.mla_decode, **inputs) for inputs in sets], sets)
+def _ours(sets: list[Inputs]) -> Contender:
+    return _checked([functools.partial(ck.mla_decode, **inputs) for inputs in sets], sets)
 
 
 def _flashinfer(sets: list[Inputs]) -> Contender:
@@ -68,7 +69,7 @@ def _flashinfer(sets: list[Inputs]) -> Contender:
     lists = (queries, *page_lists(sets[0], PAGE_SIZE), sets[0]["seq_lens"])
     wrapper.plan(*lists, heads, 512, 64, PAGE_SIZE, False, SCALE, BF16, BF16)
     parts = [(*s["q"].split(512, -1), *s["kv_cache"].split(512, -1)) for s in sets]
-    return _checked(PEER, [functools.partial(wrapper.run, *each) for each in parts], sets)
+    return _checked([functools.partial(wrapper.run, *each) for each in parts], sets)
 
 
 def _case(
@@ -78,14 +79,14 @@ def _case(
     target: Callable[[Times], float | None],
     dtype: torch.dtype = BF16,
 ) -> Case:
-    def contenders() -> Iterator[Callable[[], Contender]]:
+    def contenders() -> Iterator[Entry]:
         yield floor(sum(lengths) * WIDTH * dtype.itemsize)
         sets = make_inputs(lengths, heads, dtype)
-        yield lambda: _ours(OURS, sets)
+        yield OURS, lambda: _ours(sets)
         if dtype == BF16:
-            yield lambda: _flashinfer(sets)
+            yield PEER, lambda: _flashinfer(sets)
         else:
-            yield lambda: _ours(OURS_BF16, make_inputs(lengths, heads, BF16))
+            yield OURS_BF16, lambda: _ours(make_inputs(lengths, heads, BF16))
 
     return Case("mla", name, contenders, target)
 

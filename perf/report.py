@@ -17,19 +17,19 @@ def table(results: list[dict[str, Any]]) -> str:
     """One suite's rows. Times are in microseconds."""
     timed = dict.fromkeys(name for result in results for name in result["us"])
     names = [name for name in dict.fromkeys([OURS, FLOOR, *timed]) if name in timed]
-    lines = [["Case", *names, "target", "met", "our error"], ["---", *["--:"] * (len(names) + 3)]]
-    for result in results:
-        times = [*(result["us"].get(name) for name in names), result["target"]]
-        met = {None: "", True: "yes", False: "**no**"}[meets_target(result)]
-        error = result["error"].get(OURS)
-        lines.append(
-            [
-                result["name"],
-                *map(_microseconds, times),
-                met,
-                "" if error is None else f"{error:.2%}",
-            ]
-        )
+    columns = {
+        "Case": [result["name"] for result in results],
+        **{name: [_microseconds(result["us"].get(name)) for result in results] for name in names},
+        "target": [_microseconds(result["target"]) for result in results],
+        "met": [{None: "", True: "yes", False: "**no**"}[meets_target(r)] for r in results],
+        "our error": [f"{r['error'][OURS]:.2%}" if OURS in r["error"] else "" for r in results],
+    }
+    columns = {name: cells for name, cells in columns.items() if any(cells)}
+    lines = [
+        list(columns),
+        ["---", *["--:"] * (len(columns) - 1)],
+        *zip(*columns.values(), strict=True),
+    ]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 

@@ -9,7 +9,7 @@ import torch
 
 import cute_kernels as ck
 from cute_kernels.reference.rmsnorm import normalise
-from perf.case import OURS, Case, Contender, Times, relative_error
+from perf.case import OURS, Case, Contender, Entry, Times, relative_error
 from perf.floor import floor
 from perf.timing import input_sets
 
@@ -49,16 +49,16 @@ def _contender(name: str, rows: int, width: int, fused: bool) -> Contender:
     exact = normalise(x[0, :4096] + other[0, :4096] if fused else x[0, :4096], weights[0], 1e-6)
     result = (x if fused else other)[0, :4096]
     calls = [functools.partial(function, *inputs) for inputs in zip(x, other, weights, strict=True)]
-    return Contender(name, calls, lambda _: relative_error(result, exact), 0.01)
+    return Contender(calls, lambda _: relative_error(result, exact), 0.01)
 
 
 def _case(rows: int, width: int, fused: bool) -> Case:
     peers = [FLASHINFER] if fused else [FLASHINFER, QUACK]
 
-    def contenders() -> Iterator[Callable[[], Contender]]:
+    def contenders() -> Iterator[Entry]:
         yield floor(2 * rows * width * (2 if fused else 1), copies=True)
         for name in (OURS, *peers):
-            yield functools.partial(_contender, name, rows, width, fused)
+            yield name, functools.partial(_contender, name, rows, width, fused)
 
     def target(times: Times) -> float | None:
         return min((1.02 * times[peer] for peer in peers if peer in times), default=None)

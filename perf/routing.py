@@ -1,14 +1,14 @@
 """The expert router's cases, in DeepSeek-V3's shape."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 
 import cute_kernels as ck
 from cute_kernels.launch.explain import make_call
 from cute_kernels.reference.routing import route
-from perf.case import OURS, Case, Contender, faster_than
+from perf.case import OURS, Case, Contender, Entry, faster_than
 from perf.floor import floor
 from perf.timing import input_sets
 
@@ -47,14 +47,14 @@ def _contender(name: str, tokens: int) -> Contender:
     calls = [
         functools.partial(function, *x) for x in zip(logits, biases, weights, ids, strict=True)
     ]
-    return Contender(name, calls, error, 0.01 if name == OURS else 0.05)
+    return Contender(calls, error, 0.01 if name == OURS else 0.05)
 
 
 def _case(tokens: int, ratio: float) -> Case:
-    def contenders() -> Iterator[Callable[[], Contender]]:
+    def contenders() -> Iterator[Entry]:
         yield floor(4 * tokens * EXPERTS)
         for name in (OURS, PEER):
-            yield functools.partial(_contender, name, tokens)
+            yield name, functools.partial(_contender, name, tokens)
 
     return Case("routing", f"T = {tokens:,}", contenders, faster_than(PEER, ratio))
 

@@ -1,6 +1,7 @@
 """Timing: CUDA graphs of back-to-back calls that keep the L2 cold."""
 
 import statistics
+import time
 from collections.abc import Callable, Sequence
 
 import torch
@@ -9,6 +10,7 @@ COLD_BYTES = 300e6
 MIN_CALLS = 8
 MAX_SETS = 1024  # so inputs under 300 KB are not fully cold
 REPLAYS = 9
+HOST_CALLS = 400
 
 
 def input_sets(nbytes: float) -> int:
@@ -39,6 +41,18 @@ def time_calls(calls: Sequence[Callable[[], object]], min_calls: int = MIN_CALLS
     torch.cuda.synchronize()
     pairs = zip(events, events[1:], strict=False)
     return [start.elapsed_time(stop) * 1e3 / (rounds * len(calls)) for start, stop in pairs]
+
+
+def time_host(calls: Sequence[Callable[[], object]]) -> list[float]:
+    """Microseconds of host time for one eager call, in bursts too short to fill the launch queue."""
+    samples = []
+    for _ in range(REPLAYS + 1):
+        torch.cuda.synchronize()
+        started = time.perf_counter()
+        for _ in range(HOST_CALLS):
+            calls[0]()
+        samples.append((time.perf_counter() - started) * 1e6 / HOST_CALLS)
+    return samples[1:]
 
 
 def median_time(calls: Sequence[Callable[[], object]]) -> float:

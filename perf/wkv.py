@@ -10,7 +10,7 @@ import torch
 
 import cute_kernels as ck
 from cute_kernels.reference.wkv import recur
-from perf.case import FLOOR, OURS, Case, Contender, Times, relative_error
+from perf.case import FLOOR, OURS, Case, Contender, Entry, Times, relative_error
 from perf.floor import floor
 from perf.timing import input_sets
 
@@ -46,22 +46,22 @@ def _contender(name: str, batch: int, tokens: int) -> Contender:
     calls: list[Callable[[], Any]]
     if name == OURS:
         calls = [functools.partial(ck.rwkv7_wkv, *arguments) for arguments in sets]
-        return Contender(name, calls, lambda y: relative_error(y[:, :CHECKED_TOKENS], exact), 1e-3)
+        return Contender(calls, lambda y: relative_error(y[:, :CHECKED_TOKENS], exact), 1e-3)
 
     from fla.ops.rwkv7 import chunk_rwkv7, fused_recurrent_rwkv7
 
     function = chunk_rwkv7 if name == CHUNKED else fused_recurrent_rwkv7
     calls = [functools.partial(function, **as_fla(*arguments)) for arguments in sets]
-    return Contender(name, calls, lambda y: relative_error(y[0][:, :CHECKED_TOKENS], exact), 0.02)
+    return Contender(calls, lambda y: relative_error(y[0][:, :CHECKED_TOKENS], exact), 0.02)
 
 
 def _case(batch: int, tokens: int, ratio: float | None = None) -> Case:
-    def contenders() -> Iterator[Callable[[], Contender]]:
+    def contenders() -> Iterator[Entry]:
         yield floor(batch * HEADS * 64 * (64 * 4 + tokens * 7), copies=True)
         # The chunked kernel first autotunes for minutes, so it runs only on request.
         chunked = [CHUNKED] if tokens > 64 and os.environ.get("PERF_FLA_CHUNKED") else []
         for name in (OURS, RECURRENT, *chunked):
-            yield functools.partial(_contender, name, batch, tokens)
+            yield name, functools.partial(_contender, name, batch, tokens)
 
     def target(times: Times) -> float | None:
         if ratio is None:

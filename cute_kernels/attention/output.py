@@ -23,9 +23,11 @@ from cute_kernels.primitives.numeric import (
     multiply,
     narrow,
     reciprocal_or_zero,
+    select,
 )
 from cute_kernels.primitives.tensors import is_given, read_scale
 from cute_kernels.primitives.tracing import TraceObject
+from cute_kernels.primitives.vectors import Run
 
 
 class Output(TraceObject):
@@ -37,6 +39,8 @@ class Output(TraceObject):
         self.shared = shared
         self.state = state
         self.out = as_storage(args.out)
+        # An 8-bit cache leaves a thread adjacent channels, and MLA's `out` is aligned for two.
+        self.vector = 2 if config.latent and config.byte_cache else 1
         self.scale = read_scale(args.v_scale) * cute.arch.rcp_approx(read_scale(args.out_scale))
 
     def _narrow(self, value: Float32) -> cutlass.Numeric:
@@ -61,12 +65,16 @@ class Output(TraceObject):
                 self.shared.row_head[fragments.row(row)],
             )
             factor, row_lse = self._normalise(row, fragments.row(row))
-            target = self.out[(*at, None)]
+            target = self.args.out[(*at, None)]
             width = self.config.value_width if const_expr(self.config.latent) else target.shape[0]
-            for index in cutlass.range_constexpr(fragments.channels):
-                value = self._narrow(multiply(self.state.output[index, row], factor))
-                if (query < request.queries) & (fragments.channel(index) < width):
-                    target[fragments.channel(index)] = value
+            for index in cutlass.range_constexpr(0, fragments.channels, self.vector):
+                values = [
+                    multiply(self.state.output[index + step, row], factor)
+                    for step in range(self.vector)
+                ]
+                limit = select(query < request.queries, Int32(width), 0)
+                run = Run(target, fragments.channel(index), self.vector, self.vector, limit)
+                run.store(values, self.config.native_fp8)
             if (query < request.queries) & is_given(lse) & (fragments.thread < 4):
                 lse[at] = row_lse
 

@@ -7,8 +7,8 @@ from cute_kernels.primitives.numeric import select
 from cute_kernels.primitives.ptx import ptx, target_sm
 from cute_kernels.primitives.tracing import TraceObject
 
-# Blocks past these start only after the previous kernel has ended, and gain nothing by a prefetch.
-PREFETCH_BLOCKS = 1024
+# A launch of at most this many threads is bound by latency, and gains by prefetching its input.
+_SMALL_LAUNCH_THREADS = 2**16
 
 
 def wait_for_previous_kernel() -> None:
@@ -18,9 +18,19 @@ def wait_for_previous_kernel() -> None:
         ptx("griddepcontrol.launch_dependents;", None, pure=False)
 
 
+def is_small_launch() -> Boolean:
+    return cute.arch.grid_dim()[0] <= _SMALL_LAUNCH_THREADS // cute.arch.block_dim()[0]
+
+
 def prefetch_to_l2(pointer: cute.Pointer) -> None:
     """A hint, so it may precede the PDL wait."""
     ptx("prefetch.global.L2 [$0];", None, Int64(pointer.toint()), pure=False)
+
+
+@cute.jit
+def prefetch_if(wanted: Boolean, pointer: cute.Pointer) -> None:
+    if wanted:
+        prefetch_to_l2(pointer)
 
 
 def keep_alive(value: Int32, sink: cute.Pointer) -> None:

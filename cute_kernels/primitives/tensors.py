@@ -3,8 +3,10 @@
 from typing import Any, NamedTuple
 
 import cutlass.cute as cute
-from cutlass import Boolean, Float32
+from cutlass import Boolean, Float32, Int32
 from cutlass.cute.runtime import make_fake_tensor
+
+from cute_kernels.primitives.numeric import divide
 
 
 def fake_tensor(dtype: Any, rank: int, *, dense_rows: bool = False, align: int = 0) -> cute.Tensor:
@@ -31,6 +33,18 @@ def vector_at(tensor: cute.Tensor, coordinate: Any, length: int) -> cute.Tensor:
     pointer = tensor.iterator + cute.crd2idx(coordinate, tensor.layout)
     size = length * tensor.element_type.width // 8
     return cute.make_tensor(aligned(pointer, min(size, 16)), cute.make_layout(length))
+
+
+def row_at(tensor: Any, row: Int32) -> Any:
+    """The last axis at a flat index over the others. None stays None."""
+    if tensor is None or cute.rank(tensor) == 1:
+        return tensor
+    coordinate: list[Any] = [None]
+    for extent in reversed(tensor.shape[1:-1]):
+        outer = divide(row, extent)
+        coordinate.insert(0, row - outer * extent)
+        row = outer
+    return tensor[(row, *coordinate)]
 
 
 def copy_async(source: cute.Tensor, target: cute.Tensor, valid: Boolean) -> None:

@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Uint8, Uint16, Uint32
 
 from cute_kernels.primitives.numeric import narrow, storage_type
-from cute_kernels.primitives.sync import prefetch_to_l2
+from cute_kernels.primitives.sync import prefetch_if
 from cute_kernels.primitives.tensors import vector_at
 from cute_kernels.primitives.tracing import TraceObject
 
@@ -79,10 +78,13 @@ class Run(TraceObject):
             copy_if(wanted, stored.words[None, index], target)
         return stored
 
-    @cute.jit
     def prefetch(self) -> None:
-        if self.start < (self.start + 1 if cutlass.const_expr(self.limit is None) else self.limit):
-            prefetch_to_l2(vector_at(self.row, self.start, 1).iterator)
+        """Of the runs that make up a row, the first in each 64 bytes asks for them."""
+        size = self.row.element_type.width // 8
+        wanted = (self.start * size) & 63 < self.length * size
+        if self.limit is not None:
+            wanted &= self.start < self.limit
+        prefetch_if(wanted, vector_at(self.row, self.start, 1).iterator)
 
 
 @cute.jit

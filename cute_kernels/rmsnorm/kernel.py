@@ -11,8 +11,8 @@ from cutlass import Boolean, Float32, Int32, const_expr
 from cutlass.cute.runtime import make_fake_tensor
 
 from cute_kernels.primitives.numeric import DTYPES, divide, fma, multiply, select
-from cute_kernels.primitives.sync import PREFETCH_BLOCKS, read_from_block, wait_for_previous_kernel
-from cute_kernels.primitives.tensors import Scale, fake_scale, read_scale
+from cute_kernels.primitives.sync import is_small_launch, read_from_block, wait_for_previous_kernel
+from cute_kernels.primitives.tensors import Scale, fake_scale, read_scale, row_at
 from cute_kernels.primitives.tracing import TraceObject
 from cute_kernels.primitives.vectors import Run
 from cute_kernels.primitives.warp import reduce_lanes
@@ -30,17 +30,6 @@ class Arguments(NamedTuple):
     rows: Int32
 
 
-def _row_of(tensor: Any, row: Int32) -> Any:
-    if tensor is None or cute.rank(tensor) == 1:
-        return tensor
-    coordinate: list[Any] = [None]
-    for extent in reversed(tensor.shape[1:-1]):
-        outer = divide(row, extent)
-        coordinate.insert(0, row - outer * extent)
-        row = outer
-    return tensor[(row, *coordinate)]
-
-
 class Row(TraceObject):
     """One thread's share of a row."""
 
@@ -55,7 +44,7 @@ class Row(TraceObject):
         row = block * config.block_rows + row_in_block
         self.exists = row < args.rows if config.block_rows > 1 else Boolean(True)
         self.x, self.residual, self.out = (
-            _row_of(t, row) for t in (args.x, args.residual, args.out)
+            row_at(t, row) for t in (args.x, args.residual, args.out)
         )
         self.layout = cute.make_layout((CHUNK, config.row_threads, config.chunks, config.parts))
         self.sums = cute.make_tensor(cute.arch.alloc_smem(Float32, 33), cute.make_layout(33))
@@ -72,11 +61,10 @@ class Row(TraceObject):
     def _load(self, tensor: Any, part: Int32) -> Any:
         return None if tensor is None else [run.load() for run in self._runs(tensor, part)]
 
-    def prefetch(self) -> None:
-        for tensor in (self.x, self.residual, self.args.weight):
-            for run in self._runs(tensor, self.own_part) if tensor is not None else ():
-                if self.config.vector == CHUNK:
-                    run.prefetch()
+    def prefetch(self, *tensors: Any) -> None:
+        for tensor in tensors:
+            for run in () if tensor is None else self._runs(tensor, self.own_part):
+                run.prefetch()
 
     def _inputs(self, part: Int32, x: Any, residual: Any) -> list[list[Float32]]:
         """What is normalised: x, or the sum as it was rounded into the residual."""
@@ -220,8 +208,10 @@ class RmsNorm:
     @cute.kernel
     def rms_norm(self, args: Arguments) -> None:
         row = Row(self.config, args)
-        if cute.arch.block_idx()[0] < PREFETCH_BLOCKS:
-            row.prefetch()
+        if is_small_launch():
+            row.prefetch(row.x, row.residual)
+        if cute.arch.block_idx()[0] == 0:  # from every block, it would swamp a few L2 lines
+            row.prefetch(args.weight)
         wait_for_previous_kernel()
         if const_expr(self.config.parts == 1 or self.config.clustered):
             row.normalise()

@@ -22,7 +22,7 @@ from cute_kernels.primitives.numeric import (
     select,
     to_ordered,
 )
-from cute_kernels.primitives.sync import PREFETCH_BLOCKS, wait_for_previous_kernel
+from cute_kernels.primitives.sync import is_small_launch, wait_for_previous_kernel
 from cute_kernels.primitives.tensors import fake_tensor
 from cute_kernels.primitives.tracing import TraceObject
 from cute_kernels.primitives.vectors import Run
@@ -86,10 +86,6 @@ class Token(TraceObject):
     def runs(self) -> list[Run]:
         rows = self.args.logits[self.token, None], self.args.bias
         return [Run(row, self.first, self.count, self.config.vector, self.limit) for row in rows]
-
-    def prefetch(self) -> None:
-        for run in self.runs():
-            run.prefetch()
 
     def _make_keys(self) -> list[Int32]:
         logits, biases = [run.load() for run in self.runs()]
@@ -210,8 +206,11 @@ class Router:
     def noaux_tc(self, args: Arguments) -> None:
         index = cute.arch.block_idx()[0] * WARPS + warp_index()
         token, exists = Token(self.config, args, index), index < args.logits.shape[0]
-        if exists & (cute.arch.block_idx()[0] < PREFETCH_BLOCKS):
-            token.prefetch()
+        logits, bias = token.runs()
+        if exists & is_small_launch():
+            logits.prefetch()
+        if index == 0:
+            bias.prefetch()
         wait_for_previous_kernel()
         if exists:
             token.route()

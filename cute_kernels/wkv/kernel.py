@@ -8,7 +8,7 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, const_expr
 
 from cute_kernels.primitives.numeric import DTYPES, clamp, divide, in_range
-from cute_kernels.primitives.sync import PREFETCH_BLOCKS, wait_for_previous_kernel
+from cute_kernels.primitives.sync import is_small_launch, wait_for_previous_kernel
 from cute_kernels.primitives.tensors import fake_tensor, is_given
 from cute_kernels.wkv.config import HEAD_SIZE, WkvConfig
 from cute_kernels.wkv.schedules import SCHEDULES, Sequence
@@ -87,7 +87,7 @@ class Wkv:
         head = flat_head - index * heads
         tile = StateTile(config, (block - flat_head * self.head_blocks) * config.block_rows)
         if const_expr(not config.packed):
-            if ~is_given(args.state_indices) & (block < PREFETCH_BLOCKS):
+            if ~is_given(args.state_indices) & is_small_launch():
                 tile.prefetch(args.state[index, head, None, None])
         wait_for_previous_kernel()
 

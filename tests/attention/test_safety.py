@@ -148,3 +148,21 @@ def test_wild_beam_indices_leave_other_requests_alone(backend):
     clean, _ = check(problem)
     problem["cache_indirection"][0].random_(-(2**31), 2**31)
     assert same_bits(ck.xqa_beam_decode(**problem)[1], clean[1])
+
+
+def test_10000_replays_with_changing_lengths(kernel):
+    problem = make_problem(kernel, [20000, 700, 9000, 3000])
+    lengths, choices = problem["seq_lens"], 16
+    table = (lengths * torch.rand(choices, 4, device="cuda") ** 3).int()
+    expected = torch.stack([ck.xqa_decode(**problem | {"seq_lens": row}) for row in table])
+    turn, mismatches = (torch.zeros(1, dtype=torch.long, device="cuda") for _ in range(2))
+
+    def step():
+        turn.add_(7).remainder_(choices)
+        lengths.copy_(table[turn][0])
+        mismatches.add_((ck.xqa_decode(**problem) != expected[turn][0]).sum())
+
+    graph, _ = capture(step)
+    for _ in range(10000):
+        graph.replay()
+    assert mismatches.item() == 0

@@ -1,0 +1,1 @@
+"""Other frameworks, switched to our kernels. Each module needs its framework installed."""

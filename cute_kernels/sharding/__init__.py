@@ -1,0 +1,1 @@
+"""Merging attention over shards, on the device. Private."""

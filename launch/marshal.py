@@ -29,7 +29,14 @@ def packed_copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def split_scale(scale: Any, no_tensor: torch.Tensor) -> tuple[float, torch.Tensor]:
+def prepared(scalars: tuple[Any, ...]) -> Any:
+    """A tuple that every call passes, converted once."""
+    import tvm_ffi
+
+    return tvm_ffi.convert(tuple(scalars))
+
+
+def split_scale(scale: Any, no_tensor: torch.Tensor | None) -> tuple[float, torch.Tensor | None]:
     if type(scale) is float:
         return scale, no_tensor
     if isinstance(scale, torch.Tensor):

@@ -24,7 +24,7 @@ from cute_kernels.launch.checks import (
     refuse,
     vector_width,
 )
-from cute_kernels.launch.marshal import Scale, absent, split_scale
+from cute_kernels.launch.marshal import Scale, split_scale
 from cute_kernels.launch.operator import MAX_PLANS, Operator, Runner
 from cute_kernels.launch.pdl import use_pdl
 from cute_kernels.launch.selection import Selection, only_kernel
@@ -34,7 +34,6 @@ from cute_kernels.rmsnorm.config import CHUNK, RmsNormConfig
 MAX_WIDTH = 262144
 MAX_CLUSTER = 8
 MAX_ROW_THREADS = 512
-THREAD_CHUNKS = 2  # more only once a row has MAX_ROW_THREADS
 NARROW_BLOCK_THREADS = 128
 
 # A small norm is bound by the host, so the commonest call skips the plan. It relies on the compiled
@@ -57,7 +56,7 @@ def _thread_layout(width: int) -> dict[str, int]:
     """From the width alone, so that a row's bits never depend on its batch."""
     chunks = -(-width // CHUNK)
     parts = min(MAX_CLUSTER, 1 << ((chunks - 1) // (4 * MAX_ROW_THREADS)).bit_length())
-    threads = -(-chunks // (parts * THREAD_CHUNKS))
+    threads = -(-chunks // (parts * (4 if width > 2048 else 2)))
     if threads <= 32:
         threads = 1 << (threads - 1).bit_length()
     else:
@@ -128,6 +127,7 @@ class RmsNorm(Operator):
             residual_dtype=_name(call.residual),
             out_dtype=_name(call.out) or dtype_name(x.dtype),
             vector=math.gcd(vector, *strides),
+            device_scale=isinstance(call.out_scale, Tensor),
             clustered=layout["parts"] > 1 and arch.sm >= 90,
             native_fp8=arch.converts_fp8,
             **layout,
@@ -136,22 +136,21 @@ class RmsNorm(Operator):
 
     def bind(self, call: NormCall, problem: Any, selection: Selection, arch: Arch) -> Runner:
         kernel, has_pdl = load_kernel(selection.config, arch), arch.has_pdl
-        no_scale = absent(call.x.device, torch.float32, 1)
         eps, offset = float(call.eps), float(call.weight_offset)
 
         def run(call: NormCall) -> None:
             x, weight, _, _, out, out_scale, enable_pdl, residual = call
-            scale, pdl = split_scale(out_scale, no_scale), use_pdl(enable_pdl, has_pdl)
+            scale, pdl = split_scale(out_scale, None), use_pdl(enable_pdl, has_pdl)
             kernel(x, residual, x if out is None else out, weight, eps, offset, *scale, pdl)
 
         def shortcut(x: Tensor, weight: Tensor) -> Tensor:
             out = torch.empty_like(x)
-            kernel(x, None, out, weight, eps, offset, 1.0, no_scale, use_pdl(None, has_pdl))
+            kernel(x, None, out, weight, eps, offset, 1.0, None, use_pdl(None, has_pdl))
             return out
 
         x, weight, vector = call.x, call.weight, cast(RmsNormConfig, selection.config).vector
         if vector == CHUNK and weight is not None and call.out is None and not self.fused:
-            if len(_shortcuts) < MAX_PLANS:
+            if len(_shortcuts) < MAX_PLANS and not isinstance(call.out_scale, Tensor):
                 _shortcuts[x.shape, x.dtype, x.get_device(), weight.dtype, eps, offset] = shortcut
         return run
 

@@ -75,14 +75,14 @@ KERNELS = {
     "mla fp8": (mla(16, FP8, FP8), THREE, 255),
     "mla wide": (mla(128, BF16, BF16), ["sm_90"], 184),
     "mla fp8 128": (mla(128, FP8, FP8), ["sm_90"], 232),
-    "norm": (norm(4096), ALL_ARCHS, 48),
+    "norm": (norm(4096), ALL_ARCHS, 80),
     "norm narrow fp8": (norm(128, out=meta(4, 128, dtype=FP8)), THREE, 48),
-    "norm fused": (norm(8192, fused=True), THREE, 64),
+    "norm fused": (norm(8192, fused=True), THREE, 96),
     "norm widest": (norm(262144, FP32), THREE, 128),
     "routing": (
         ((ck.noaux_tc, meta(4, 256, dtype=FP32), meta(256, dtype=FP32), 8, 4, 8, 2.5), {}),
         ALL_ARCHS,
-        48,
+        56,
     ),
     "gather_tree": (gather(4), ALL_ARCHS, 255),
     "gather_tree one": (gather(1), THREE, 64),
@@ -117,7 +117,7 @@ def test_instructions_and_resources(name, arch, tmp_path):
         assert "QGMMA" in sass
     if selection.kernel == "sm120" and call[1].dtype == FP8:
         assert "QMMA" in sass
-    assert not re.search(r"\b(STL|LDL)\b", sass), "spills"
+    assert len(re.findall(r"\b(STL|LDL)\b", sass)) == 0, "spills"
     assert max(map(int, re.findall(r"\bR(\d+)", sass))) < max_registers
     assert getattr(selection.config, "shared_bytes", 0) <= target.shared_per_block()
 

@@ -79,4 +79,4 @@ def test_views_that_share_an_element_are_always_refused(numbers, rows, columns):
         OverlapGuard(call, ["out"]).check(call)
     except ValueError:
         return
-    assert not torch.isin(x, out).any()
+    assert not torch.isin(x.reshape(-1), out.reshape(-1)).any()

@@ -39,7 +39,6 @@ class AttentionConfig:
     softcap: bool
     fixed_splits: bool
     native_fp8: bool  # False converts FP8 in software, as SM80 and SM86 must
-    knob: int = 0
 
     @property
     def label(self) -> str:

@@ -43,13 +43,8 @@ class HalfProducts:
         self.value_mma = Wgmma(shared.p, OperandMajorMode.MN)
 
     def scores(self, slot: Int32) -> cute.Tensor:
-        config = self.config
-        scores = make_accumulator(config.score_tokens, config.rows)
-        # A tile of 32 tokens is scored with whatever lies behind it, and those scores are masked.
-        keys = cute.local_tile(
-            self.shared.tile(slot, self.dtype), (config.score_tokens, config.key_width), (0, 0)
-        )
-        self.score_mma.multiply(scores, keys, accumulate=False)
+        scores = make_accumulator(self.config.tile_tokens, self.config.rows)
+        self.score_mma.multiply(scores, self.shared.tile(slot, self.dtype), accumulate=False)
         return scores
 
     def store_weights(self, weights: cute.Tensor) -> None:
@@ -104,7 +99,7 @@ class Fp8Products:
         spans = range(config.tile_tokens // K_SPAN)
         chains = [list(spans)] if config.fp8_scores else [[span] for span in spans]
         jobs = [(chain, block) for chain in chains for block in range(config.value_width // MMA_M)]
-        registers = _BATCH_REGISTERS // (2 if config.crowded and not config.knob & 2 else 1)
+        registers = _BATCH_REGISTERS // (2 if config.crowded else 1)
         for numbers in _batches(len(jobs), config.rows // 2, registers):
             batch = [jobs[number] for number in numbers]
             sums = self._issue(batch, self._load_values(slot, batch))

@@ -86,15 +86,8 @@ class Scorer(TraceObject):
             self.peak.fill(NOTHING_SEEN)
             self.reference.fill(NOTHING_SEEN)
             self.total.fill(0.0)
-            request, first, stop, _ = segment
-            if cutlass.const_expr(self.config.knob & 8):
-                for number in cutlass.range(first, stop - 1, 2, unroll=1):
-                    self._score_tiles(request, number, 2)
-                if (stop > first) & ((stop - first) & 1 != 0):
-                    self._score_tiles(request, stop - 1, 1)
-            else:
-                for number in cutlass.range(first, stop, unroll=1):
-                    self._score_tiles(request, number, 1)
+            for number in cutlass.range(segment.first_tile, segment.stop_tile, unroll=1):
+                self._score_tile(segment.request, number)
 
     def _stage_queries(self, request: Request) -> None:
         """Each warp copies its own 16 rows, eight at a time."""
@@ -111,23 +104,12 @@ class Scorer(TraceObject):
         cute.arch.cp_async_wait_group(0)
         self.kernel.publish_operands()
 
-    def _score_tiles(self, request: Request, first: Int32, count: int) -> None:
-        """Of a pair, each tile's softmax runs while the tensor cores work on the other."""
-        started = []
-        for _ in range(count):
-            slot, scores = self.ring.next_full(), make_wide_accumulator(self.config.tile_tokens)
-            keys = Wgmma(self.shared.tile(slot, self.shared.q.element_type), OperandMajorMode.K)
-            keys.start(scores, self.shared.q, accumulate=False)
-            started.append((slot, scores))
-        for index, (slot, scores) in enumerate(started):
-            warpgroup.wait_group(count - 1 - index)
-            self._weigh_tile(request, first + index, slot, scores)
-
-    def _weigh_tile(
-        self, request: Request, number: Int32, slot: Int32, scores: cute.Tensor
-    ) -> None:
+    def _score_tile(self, request: Request, number: Int32) -> None:
         config, shared = self.config, self.shared
         tile = locate_tile(config, self.args, request, number)
+        slot, scores = self.ring.next_full(), make_wide_accumulator(config.tile_tokens)
+        keys = Wgmma(shared.tile(slot, shared.q.element_type), OperandMajorMode.K)
+        keys.multiply(scores, shared.q, accumulate=False)
         self.logits.from_scores(scores, request, tile)
         for row in range(2):
             self._absorb(slot, scores, row)

@@ -63,7 +63,10 @@ class Merger(TraceObject):
         self.vector = min(4, words & -words)
         self.shape = (self.vector, words // self.vector)
         # A merge is a chain of round trips to the L2, so as many pieces as fit are read at once.
-        spare_registers = (112 if config.groups <= 2 else 52) - elements - config.rows
+        is_leanest = config.kernel == "hopper" and config.rows == 8
+        spare_registers = (
+            (52 if config.groups > 2 else 112 if is_leanest else 80) - elements - config.rows
+        )
         in_flight = max(1, min(24, spare_registers // words)) if self.portions == 1 else 1
         self.branch = min(in_flight, _PIECES_PER_BRANCH)  # which divides MAX_MERGED_PIECES
         self.in_flight = in_flight // self.branch * self.branch

@@ -53,9 +53,7 @@ class Cuts(TraceObject):
         self.quota = divide_up(self.total, args.settings.shares)
         if not config.fixed_splits:
             mean = divide_up(self.total, args.seq_lens.shape[0])
-            least = cutlass.min(
-                mean, (128 if config.knob & 4 else MIN_SHARE_TOKENS) // config.tile_tokens
-            )
+            least = cutlass.min(mean, MIN_SHARE_TOKENS // config.tile_tokens)
             self.quota = cutlass.max(self.quota, least)
 
     def pieces(self, base: Int32, units: Int32, unit: Int32) -> Pieces:

@@ -16,8 +16,8 @@ from cute_kernels.attention.roles import consumer_thread, sync_consumers
 from cute_kernels.attention.schedule import Segment
 from cute_kernels.attention.shared import SharedMemory, cache_swizzle
 from cute_kernels.dtypes import dtype_bytes
-from cute_kernels.primitives.numeric import divide, in_range
-from cute_kernels.primitives.sync import Ring, prefetch_if
+from cute_kernels.primitives.numeric import divide
+from cute_kernels.primitives.sync import Ring
 from cute_kernels.primitives.tensors import vector_at
 from cute_kernels.primitives.tracing import TraceObject
 
@@ -76,22 +76,7 @@ class TmaLoader(TraceObject):
         for number in cutlass.range(segment.first_tile, segment.stop_tile, unroll=1):
             upcoming = self._pages_by_lane(request, number + 1)
             self._load_tile(locate_tile(self.config, self.args, request, number), pages)
-            if cutlass.const_expr(self.config.wide and self.config.knob & 1):
-                self._prefetch(locate_tile(self.config, self.args, request, number + 1), upcoming)
             pages = upcoming
-
-    def _prefetch(self, tile: Tile, pages_by_lane: Int32) -> None:
-        """The wide kernel's two slots are mostly busy, so the next tile waits for one in the L2.
-
-        The blocks of a share all read it, and the first two each ask for half.
-        """
-        cache, config, row_tile = self.args.k_cache, self.config, cute.arch.block_idx()[0]
-        row = 32 * (row_tile & 1) + cute.arch.lane_idx()
-        page = cute.arch.shuffle_sync(pages_by_lane, divide(row, config.box_tokens))
-        wanted = in_range(page, cache.shape[3]) & (row_tile < 2)
-        for channel in range(0, config.key_width, 64):
-            at = ((tile.origin + row) & (cache.shape[0] - 1), channel, 0, page)
-            prefetch_if(wanted, vector_at(cache, at, 1).iterator)
 
     def _load_tile(self, tile: Tile, pages_by_lane: Int32) -> None:
         pages = [cute.arch.shuffle_sync(pages_by_lane, box) for box in range(self.boxes)]
@@ -125,10 +110,9 @@ class TmaLoader(TraceObject):
                 )
                 cache_head = cute.arch.block_idx()[1] * config.heads_per_block + head
                 for column in range(config.key_width // box[1]):
-                    one_box = source[None, in_page, column, cache_head, page]
                     cute.copy(
                         descriptor.atom,
-                        one_box,
+                        source[None, in_page, column, cache_head, page],
                         target[None, index, column],
                         tma_bar_ptr=self.ring.full(slot),
                         cache_policy=cutlass.Int64(_EVICT_FIRST),

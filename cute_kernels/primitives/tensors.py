@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32
+from cutlass import Boolean, Float32, Int32, const_expr
 from cutlass.cute.runtime import make_fake_tensor
 
 from cute_kernels.primitives.numeric import divide
@@ -62,7 +62,7 @@ class Scale(NamedTuple):
     """A host float, or a one-element device tensor that replaces it."""
 
     constant: Float32
-    tensor: cute.Tensor
+    tensor: Any
 
 
 def fake_scale() -> tuple[Float32, cute.Tensor]:
@@ -72,6 +72,7 @@ def fake_scale() -> tuple[Float32, cute.Tensor]:
 @cute.jit
 def read_scale(scale: Scale) -> Float32:
     value, tensor = scale
-    if is_given(tensor):
-        value = tensor[0]
+    if const_expr(tensor is not None):
+        if is_given(tensor):
+            value = tensor[0]
     return value

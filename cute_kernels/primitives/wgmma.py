@@ -37,14 +37,11 @@ class Wgmma:
         atom.set(warpgroup.Field.ACCUMULATE, accumulate)
         cute.gemm(atom, c, a, self.b[None, None, step], c)
 
-    def start(self, accumulator: cute.Tensor, a: cute.Tensor, accumulate: bool) -> None:
-        """Start the whole product with an A in shared memory, as one group."""
+    def multiply(self, accumulator: cute.Tensor, a: cute.Tensor, accumulate: bool) -> None:
+        """The whole product with an A in shared memory, complete on return."""
         steps = self.tiled.make_fragment_A(self.tiled.get_slice(0).partition_A(a))
         warpgroup.fence()
         for step in range(cute.size(steps, mode=[2])):
             self.issue(accumulator, steps[None, None, step], step, accumulate or step > 0)
         warpgroup.commit_group()
-
-    def multiply(self, accumulator: cute.Tensor, a: cute.Tensor, accumulate: bool) -> None:
-        self.start(accumulator, a, accumulate)
         warpgroup.wait_group(0)

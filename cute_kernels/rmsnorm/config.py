@@ -16,6 +16,7 @@ class RmsNormConfig:
     weight_dtype: str | None
     residual_dtype: str | None
     out_dtype: str
+    device_scale: bool  # compiled in, because an unused tensor argument costs host time
     vector: int  # elements in one access; 1 also allows any last stride
     row_threads: int
     chunks: int  # for each thread

@@ -175,7 +175,7 @@ class RmsNorm:
             fake(config.weight_dtype, []),
             Float32(0),
             Float32(0),
-            *fake_scale(),
+            *(fake_scale() if config.device_scale else (Float32(1), None)),
             Int32(0),
         )
 
@@ -189,7 +189,7 @@ class RmsNorm:
         eps: Float32,
         weight_offset: Float32,
         out_scale: Float32,
-        out_scale_tensor: cute.Tensor,
+        out_scale_tensor: Any,
         pdl: Int32,
         stream: cuda.CUstream,
     ) -> None:

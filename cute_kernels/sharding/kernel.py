@@ -78,7 +78,8 @@ class MergeShards:
             target = Run(row_at(out, row), channel, vector, vector)
             target.store([value * reciprocal_or_zero(total) for value in sums])
             if channel == 0:
-                row_at(lse, row).fill(peak + cute.math.log2(total) * math.log(2))
+                row_lse = row_at(lse, row)
+                row_lse[0] = peak + cute.math.log2(total) * math.log(2)
 
 
 def _accumulate(sums: list[Float32], values: list[Float32], weight: Float32) -> list[Float32]:

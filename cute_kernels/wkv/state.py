@@ -4,6 +4,7 @@ Rows of the state never mix, so a head is split by rows among threads, warps and
 """
 
 import functools
+import itertools
 import math
 import operator
 from typing import NamedTuple
@@ -15,10 +16,11 @@ from cute_kernels.primitives.numeric import LOG2_E, exp2, fma
 from cute_kernels.primitives.sync import prefetch_to_l2
 from cute_kernels.primitives.tensors import vector_at
 from cute_kernels.primitives.tracing import TraceObject
-from cute_kernels.primitives.warp import reduce_lanes, reduce_scatter
+from cute_kernels.primitives.warp import reduce_scatter
 from cute_kernels.wkv.config import HEAD_SIZE, WkvConfig
 
 VECTOR = 4
+_INDEPENDENT_FMAS = 8
 Values = list[Float32]
 
 
@@ -81,24 +83,36 @@ class StateTile(TraceObject):
         for memory, registers in self._vectors(state):
             cute.autovec_copy(registers, memory)
 
-    def _dot(self, row: int, vector: Values) -> Float32:
-        """Two chains where few rows leave the FMA's latency exposed."""
-        chains = 1 if self.config.thread_rows > 2 else 2
-        sums = [Float32(0.0)] * chains
-        for column, value in enumerate(vector):
+    def _dots(self, vector: Values) -> Values:
+        """Each row's partial dot product, in enough chains to hide the FMA's latency."""
+        rows = self.config.thread_rows
+        chains = max(1, _INDEPENDENT_FMAS // 2 // rows)
+        sums = [[Float32(0.0)] * chains for _ in range(rows)]
+        for (column, value), row in itertools.product(enumerate(vector), range(rows)):
             element = self.values[None, None, row][column]
-            sums[column % chains] = fma(element, value, sums[column % chains])
-        return functools.reduce(operator.add, sums)
+            sums[row][column % chains] = fma(element, value, sums[row][column % chains])
+        return [functools.reduce(operator.add, row) for row in sums]
 
     def advance(self, step: Step) -> Float32:
-        """Update the state, and return y at `reported_row`."""
+        """Update the state, and return y at `reported_row`.
+
+        ptxas keeps this order when registers are short, so neighbouring FMAs are independent, and
+        the terms that do not need the shuffles' result run while those are in flight.
+        """
         lanes, rows = self.config.row_lanes, range(self.config.thread_rows)
-        mixed = [reduce_lanes(self._dot(row, step.a), operator.add, lanes, step=2) for row in rows]
-        for column in range(len(step.r)):
-            for row in rows:
-                elements = self.values[None, None, row]
-                kept = fma(elements[column], step.shrink[column], elements[column])
-                elements[column] = fma(
-                    mixed[row], step.b[column], fma(step.v[row], step.k[column], kept)
-                )
-        return reduce_scatter([self._dot(row, step.r) for row in rows], operator.add, lanes, step=2)
+        state = [self.values[None, None, row] for row in rows]
+        columns, group = range(len(step.r)), max(1, _INDEPENDENT_FMAS // len(rows))
+        groups = [columns[first : first + group] for first in columns[::group]]
+        levels = lanes.bit_length() - 1
+        mixed = self._dots(step.a)
+        for level in range(levels):
+            others = [cute.arch.shuffle_sync_bfly(value, 2 << level) for value in mixed]
+            for some in groups[level::levels]:
+                for j, i in itertools.product(some, rows):
+                    state[i][j] = fma(state[i][j], step.shrink[j], state[i][j])
+                for j, i in itertools.product(some, rows):
+                    state[i][j] = fma(step.v[i], step.k[j], state[i][j])
+            mixed = list(map(operator.add, mixed, others))
+        for j, i in itertools.product(columns, rows):
+            state[i][j] = fma(mixed[i], step.b[j], state[i][j])
+        return reduce_scatter(self._dots(step.r), operator.add, lanes, step=2)

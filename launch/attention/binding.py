@@ -17,7 +17,14 @@ from cute_kernels.launch.attention.workspace import (
 )
 from cute_kernels.launch.cache import load_kernel
 from cute_kernels.launch.checks import refuse
-from cute_kernels.launch.marshal import absent, as_int32, is_vectorisable, packed_copy, split_scale
+from cute_kernels.launch.marshal import (
+    absent,
+    as_int32,
+    is_vectorisable,
+    packed_copy,
+    prepared,
+    split_scale,
+)
 from cute_kernels.launch.pdl import use_pdl
 from cute_kernels.launch.torch_ops import inside_torch_op
 
@@ -70,7 +77,7 @@ class AttentionLaunch:
             interleaved_rope=int(call.rope_style == "gptj"),
             softcap=float(call.softcap or 0.0),
         )
-        self.settings = tuple(settings)
+        self.settings = prepared(settings)
         self.kernel = load_kernel(config, arch)
 
     def _optional_indices(self, tensor: torch.Tensor | None, rank: int) -> torch.Tensor:

@@ -25,11 +25,11 @@ from cute_kernels.wkv.config import HEAD_SIZE, WkvConfig
 INPUTS = ("r", "w", "k", "v", "a", "b")
 # The longest sequence that each schedule is chosen for.
 MAX_TOKENS = {"step": 1, "short": 3}
-# (lanes a row, rows a thread, warps, unroll)
-LAYOUTS = {"step": (16, 4, 4, 1), "short": (8, 4, 4, 1), "long": (4, 4, 2, 2)}
-# With few heads to go round, "long" spreads each over more threads and two blocks.
-SPREAD_LAYOUT = (8, 2, 4, 8)
-SPREAD_BELOW_HEADS_PER_SM = 1.5
+LAYOUTS = {
+    "step": {"warps": 4, "blocks_per_sm": 1, "row_lanes": 16, "thread_rows": 4},
+    "short": {"warps": 4, "blocks_per_sm": 1, "row_lanes": 8, "thread_rows": 4},
+    "long": {"warps": 8, "blocks_per_sm": 2},
+}
 
 
 class WkvCall(NamedTuple):
@@ -98,11 +98,8 @@ class Wkv(Operator):
             return f"it is slower beyond {MAX_TOKENS[name]} tokens" if slower else None
 
         kernel, passed_over = choose(tuple(LAYOUTS), objection, problem.kernel)
-        spread = kernel == "long" and problem.heads < SPREAD_BELOW_HEADS_PER_SM * arch.sm_count
-        layout = SPREAD_LAYOUT if spread else LAYOUTS[kernel]
-        return Selection(
-            kernel, WkvConfig(kernel, problem.dtype, problem.packed, *layout), passed_over
-        )
+        config = WkvConfig(kernel, problem.dtype, problem.packed, **LAYOUTS[kernel])
+        return Selection(kernel, config, passed_over)
 
     def bind(self, call: WkvCall, problem: Any, selection: Selection, arch: Arch) -> Runner:
         kernel = load_kernel(selection.config, arch)

@@ -25,6 +25,7 @@ INSTRUCTIONS = {
     "sm120": ["cp.async.bulk.tensor", "mma.sync", "mbarrier"],
     "ampere": ["cp.async.cg", "mma.sync", "mbarrier"],
     "noaux_tc": ["redux.sync"],
+    "long": ["mma.sync", "mbarrier"],
 }
 
 
@@ -48,8 +49,8 @@ def norm(width, dtype=BF16, fused=False, **options):
     return ((ck.fused_add_rms_norm, x, x, weight) if fused else (ck.rms_norm, x, weight)), options
 
 
-def wkv(batch, tokens):
-    state, x = meta(batch, 64, 64, 64, dtype=FP32), meta(batch, tokens, 4096, dtype=FP16)
+def wkv(batch, tokens, dtype=FP16):
+    state, x = meta(batch, 64, 64, 64, dtype=FP32), meta(batch, tokens, 4096, dtype=dtype)
     return (ck.rwkv7_wkv, state, *[x] * 6), {}
 
 
@@ -88,8 +89,8 @@ KERNELS = {
     "gather_tree one": (gather(1), THREE, 64),
     "wkv step": (wkv(1, 1), ALL_ARCHS, 96),
     "wkv short": (wkv(1, 2), THREE, 168),
-    "wkv long": (wkv(8, 99), THREE, 255),
-    "wkv spread": (wkv(1, 99), THREE, 255),
+    "wkv long": (wkv(8, 99), ALL_ARCHS, 128),
+    "wkv long fp32": (wkv(8, 99, FP32), THREE, 128),
     "merge": (
         ((ck.merge_attention, meta(2, 4, 128, dtype=BF16), meta(2, 4, dtype=FP32)), {}),
         ALL_ARCHS,

@@ -65,7 +65,7 @@ class Merger(TraceObject):
         # A merge is a chain of round trips to the L2, so as many pieces as fit are read at once.
         is_leanest = config.kernel == "hopper" and config.rows == 8
         spare_registers = (
-            (52 if config.groups > 2 else 112 if is_leanest else 80) - elements - config.rows
+            (52 if config.groups > 2 else 112 if is_leanest else 64) - elements - config.rows
         )
         in_flight = max(1, min(24, spare_registers // words)) if self.portions == 1 else 1
         self.branch = min(in_flight, _PIECES_PER_BRANCH)  # which divides MAX_MERGED_PIECES

@@ -4,12 +4,11 @@ import cutlass.cute as cute
 from cutlass import Int32
 
 from cute_kernels.attention.config import CONSUMER_THREADS, AttentionConfig
-from cute_kernels.primitives.ptx import ptx
+from cute_kernels.primitives.warp import fresh_thread_index
 
 
 def consumer_thread() -> Int32:
-    """Read afresh at each call, so that what derives from it is not hoisted into live registers."""
-    return ptx("mov.u32 $0, %tid.x;", Int32, pure=False) & (CONSUMER_THREADS - 1)
+    return fresh_thread_index() & (CONSUMER_THREADS - 1)
 
 
 def consumer_group(config: AttentionConfig) -> Int32 | int:

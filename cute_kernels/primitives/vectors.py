@@ -24,6 +24,9 @@ class Stored(TraceObject):
         pointer = cute.recast_ptr(self.words.iterator, dtype=storage_type(self.dtype))
         return cute.make_tensor(pointer, self.length)
 
+    def overwrite(self, source: "Stored") -> None:
+        self.words.store(source.words.load())
+
     def widened(self) -> list[Float32]:
         values = self.elements().load().to(Float32)
         return [values[index] for index in range(self.length)]

@@ -7,6 +7,12 @@ import cutlass.cute as cute
 from cutlass import Int32, Uint32
 
 from cute_kernels.primitives.numeric import select
+from cute_kernels.primitives.ptx import ptx
+
+
+def fresh_thread_index() -> Int32:
+    """Read afresh at each call, so that what derives from it is not hoisted into live registers."""
+    return ptx("mov.u32 $0, %tid.x;", Int32, pure=False)
 
 
 def warp_index() -> Int32:
@@ -49,9 +55,10 @@ def count_lanes(condition: Any) -> Int32:
     return Int32(cute.arch.popc(Uint32(cute.arch.vote_ballot_sync(condition))))
 
 
-def inclusive_sum(value: Int32) -> Int32:
-    lane = cute.arch.lane_idx()
-    for distance in (1, 2, 4, 8, 16):
+def inclusive_sum(value: Any, lanes: int = 32) -> Any:
+    """A running sum over each group of `lanes` adjacent lanes."""
+    lane = cute.arch.lane_idx() & (lanes - 1)
+    for distance in (1 << level for level in range(lanes.bit_length() - 1)):
         below = cute.arch.shuffle_sync_up(value, distance, mask_and_clamp=0)
         value += select(lane >= distance, below, 0)
     return value

@@ -4,6 +4,17 @@ from dataclasses import dataclass
 from typing import Any
 
 HEAD_SIZE = 64
+CHUNK = 16  # tokens that "long" takes at once
+CHUNK_SLOTS = 2
+# One chunk's fp32 matrices, as (rows, columns, row stride). The strides avoid bank conflicts.
+CHUNK_REGIONS = {
+    "readers": (2 * CHUNK, HEAD_SIZE, HEAD_SIZE + 8),  # A over R
+    "writers": (2 * CHUNK, HEAD_SIZE, HEAD_SIZE + 4),  # B over K
+    "values": (CHUNK, HEAD_SIZE, HEAD_SIZE + 4),
+    "overlaps": (2 * CHUNK, 2 * CHUNK, 2 * CHUNK + 8),  # readers times writers
+    "decay": (1, HEAD_SIZE, HEAD_SIZE),
+}
+CHUNK_FLOATS = sum(rows * stride for rows, _, stride in CHUNK_REGIONS.values())
 
 
 @dataclass(frozen=True)
@@ -11,18 +22,24 @@ class WkvConfig:
     kernel: str
     dtype: str
     packed: bool
-    row_lanes: int  # lanes that share a row of the state
-    thread_rows: int
     warps: int
-    unroll: int  # steps in one turn of the inner loop
+    blocks_per_sm: int  # at least; without it, ptxas spills to reach an occupancy of its choosing
+    row_lanes: int = 0  # lanes that share a row of the state, in "step" and "short"
+    thread_rows: int = 0
 
     @property
     def label(self) -> str:
-        return f"wkv_{self.kernel}_{self.dtype}_{self.thread_rows}x{HEAD_SIZE // self.row_lanes}"
+        return f"wkv_{self.kernel}_{self.dtype}"
 
     @property
     def block_rows(self) -> int:
+        if self.kernel == "long":
+            return HEAD_SIZE
         return self.warps * 32 // self.row_lanes * self.thread_rows
+
+    @property
+    def shared_bytes(self) -> int:
+        return CHUNK_SLOTS * (4 * CHUNK_FLOATS + 16) if self.kernel == "long" else 0
 
     def build(self) -> tuple[Any, tuple[Any, ...]]:
         from cute_kernels.wkv.kernel import Wkv

@@ -10,9 +10,11 @@ from cutlass import Float32, Int32, const_expr
 from cute_kernels.primitives.numeric import DTYPES, clamp, divide, in_range
 from cute_kernels.primitives.sync import is_small_launch, wait_for_previous_kernel
 from cute_kernels.primitives.tensors import fake_tensor, is_given
+from cute_kernels.wkv.chunks import LongSchedule
 from cute_kernels.wkv.config import HEAD_SIZE, WkvConfig
-from cute_kernels.wkv.schedules import SCHEDULES, Sequence
-from cute_kernels.wkv.state import StateTile
+from cute_kernels.wkv.schedules import Sequence, ShortSchedule, StepSchedule
+
+SCHEDULES = {"step": StepSchedule, "short": ShortSchedule, "long": LongSchedule}
 
 
 class Arguments(NamedTuple):
@@ -48,7 +50,9 @@ class Wkv:
         self.wkv(args).launch(
             grid=(sequences * args.state.shape[1] * self.head_blocks, 1, 1),
             block=(32 * self.config.warps, 1, 1),
-            min_blocks_per_mp=1,  # without it, ptxas spills to reach an occupancy of its choosing
+            smem=self.config.shared_bytes,
+            min_blocks_per_mp=self.config.blocks_per_sm,
+            preferred_smem_carveout=100 if self.config.shared_bytes else None,
             use_pdl=args.pdl,
             stream=stream,
         )
@@ -65,7 +69,7 @@ class Wkv:
         else:
             tensors = tuple(tensor[index, None, None] for tensor in tensors)  # type: ignore[assignment]
         *inputs, y = (cute.domain_offset((first, head * HEAD_SIZE), tensor) for tensor in tensors)
-        return Sequence(tuple(inputs), y, length)
+        return Sequence(inputs, y, length)
 
     @cute.jit
     def _slot(self, args: Arguments, index: Int32) -> Int32:
@@ -85,19 +89,17 @@ class Wkv:
         flat_head = divide(block, self.head_blocks)
         index = divide(flat_head, heads)
         head = flat_head - index * heads
-        tile = StateTile(config, (block - flat_head * self.head_blocks) * config.block_rows)
+        first_row = (block - flat_head * self.head_blocks) * config.block_rows
+        schedule = SCHEDULES[config.kernel](config, first_row)
         if const_expr(not config.packed):
             if ~is_given(args.state_indices) & is_small_launch():
-                tile.prefetch(args.state[index, head, None, None])
+                schedule.prefetch(args.state[index, head, None, None])
         wait_for_previous_kernel()
 
         sequence, slot = self._sequence(args, index, head), self._slot(args, index)
+        thread = cute.arch.thread_idx()[0]
         if in_range(slot, slots) & (sequence.length > 0):
-            state = args.state[slot, head, None, None]
-            tile.load(state)
-            SCHEDULES[config.kernel](config, tile, sequence).run()
-            tile.store(state)
-        elif tile.reports:
-            y = sequence.y
+            schedule.run(args.state[slot, head, None, None], sequence)
+        elif thread < config.block_rows:
             for token in cutlass.range(sequence.length, unroll=1):
-                y[token, tile.reported_row] = y.element_type(0.0)
+                sequence.report(token, first_row + thread, Float32(0.0))

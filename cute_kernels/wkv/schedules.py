@@ -1,150 +1,99 @@
-"""The three ways in which a sequence's inputs reach its state."""
-
-from typing import NamedTuple
+"""A sequence, and the two schedules that take it a token at a time."""
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
-from cute_kernels.primitives.numeric import divide, select
-from cute_kernels.primitives.tensors import vector_at
 from cute_kernels.primitives.tracing import TraceObject
 from cute_kernels.primitives.vectors import Run, Stored
-from cute_kernels.wkv.config import HEAD_SIZE, WkvConfig
-from cute_kernels.wkv.state import VECTOR, StateTile, Step, shrink
+from cute_kernels.wkv.config import WkvConfig
+from cute_kernels.wkv.decay import expm1, log_decay
+from cute_kernels.wkv.state import VECTOR, StateTile, Step
 
 W, V = 1, 3  # their places among the six inputs
-_STAGED_VECTOR = 8
 
 
-class Sequence(NamedTuple):
+class Sequence(TraceObject):
     """One head of one sequence. Tensors are (token, channel)."""
 
-    inputs: tuple[cute.Tensor, ...]
-    y: cute.Tensor
-    length: Int32
+    def __init__(self, inputs: list[cute.Tensor], y: cute.Tensor, length: Int32) -> None:
+        self.inputs, self.y, self.length = inputs, y, length
+
+    @cute.jit
+    def report(self, token: Int32, channel: Int32, value: Float32) -> None:
+        y = self.y
+        if token < self.length:
+            y[token, channel] = value.to(y.element_type)
 
 
 class Schedule(TraceObject):
-    def __init__(self, config: WkvConfig, tile: StateTile, sequence: Sequence) -> None:
-        self.config, self.tile, self.sequence = config, tile, sequence
+    """Made before the PDL wait, for the block's rows of the state from `first_row` on."""
 
-    def run(self) -> None:
-        """The sequence is not empty."""
+    def __init__(self, config: WkvConfig, first_row: Int32) -> None:
         raise NotImplementedError
 
-    @cute.jit
-    def _advance(self, token: Int32, step: Step) -> None:
-        y, value = self.sequence.y, self.tile.advance(step)
-        if self.tile.reports & (token < self.sequence.length):
-            y[token, self.tile.reported_row] = value.to(y.element_type)
+    def prefetch(self, state: cute.Tensor) -> None:
+        """A hint."""
+
+    def run(self, state: cute.Tensor, sequence: Sequence) -> None:
+        """The sequence is not empty."""
+        raise NotImplementedError
 
 
 class StepSchedule(Schedule):
     """Each thread reads the inputs that it needs straight from global memory."""
 
-    def _load(self, token: Int32) -> list[list[Stored]]:
-        rows = self.config.thread_rows
+    def __init__(self, config: WkvConfig, first_row: Int32) -> None:
+        self.rows, self.tile = config.thread_rows, StateTile(config, first_row)
+
+    def prefetch(self, state: cute.Tensor) -> None:
+        self.tile.prefetch(state)
+
+    def run(self, state: cute.Tensor, sequence: Sequence) -> None:
+        self.tile.load(state)
+        self._advance_through(sequence)
+        self.tile.store(state)
+
+    def _load(self, sequence: Sequence, token: Int32) -> list[list[Stored]]:
+        tile = self.tile
         return [
-            [Run(x[token, None], self.tile.first_row, rows, rows).load()]
+            [Run(x[token, None], tile.first_row, self.rows, self.rows).load()]
             if index == V
-            else [
-                Run(x[token, None], column, VECTOR, VECTOR).load() for column in self.tile.columns
-            ]
-            for index, x in enumerate(self.sequence.inputs)
+            else [Run(x[token, None], column, VECTOR, VECTOR).load() for column in tile.columns]
+            for index, x in enumerate(sequence.inputs)
         ]
 
     @staticmethod
     def _as_step(loaded: list[list[Stored]]) -> Step:
         values = [[value for stored in parts for value in stored.widened()] for parts in loaded]
-        values[W] = [shrink(w) for w in values[W]]
+        values[W] = [expm1(log_decay(w)) for w in values[W]]
         return Step(*values)
 
     @cute.jit
-    def run(self) -> None:
-        for token in cutlass.range(self.sequence.length, unroll=1):
-            self._advance(token, self._as_step(self._load(token)))
+    def _advance(self, sequence: Sequence, token: Int32, step: Step) -> None:
+        value = self.tile.advance(step)
+        if self.tile.reports:
+            sequence.report(token, self.tile.reported_row, value)
 
-
-def _overwrite(targets: list[Stored], sources: list[Stored]) -> None:
-    for target, source in zip(targets, sources, strict=True):
-        target.words.store(source.words.load())
+    @cute.jit
+    def _advance_through(self, sequence: Sequence) -> None:
+        for token in cutlass.range(sequence.length, unroll=1):
+            self._advance(sequence, token, self._as_step(self._load(sequence, token)))
 
 
 class ShortSchedule(StepSchedule):
     """The same, with the next token's inputs on their way while this one's are used."""
 
-    def _take(self, loaded: list[list[Stored]], following: Int32) -> Step:
+    def _take(self, loaded: list[list[Stored]], sequence: Sequence, following: Int32) -> Step:
         step = self._as_step(loaded)
-        for held, new in zip(loaded, self._load(following), strict=True):
-            _overwrite(held, new)
+        for held, new in zip(loaded, self._load(sequence, following), strict=True):
+            for target, source in zip(held, new, strict=True):
+                target.overwrite(source)
         return step
 
     @cute.jit
-    def run(self) -> None:
-        loaded, last = self._load(Int32(0)), self.sequence.length - 1
-        for token in cutlass.range(self.sequence.length, unroll=1):
-            self._advance(token, self._take(loaded, cutlass.min(token + 1, last)))
-
-
-class LongSchedule(Schedule):
-    """The block converts a chunk of tokens once, into shared memory, while the next one loads."""
-
-    def __init__(self, config: WkvConfig, tile: StateTile, sequence: Sequence) -> None:
-        super().__init__(config, tile, sequence)
-        thread, token_threads = cute.arch.thread_idx()[0], HEAD_SIZE // _STAGED_VECTOR
-        self.chunk = 32 * config.warps // token_threads
-        self.own_token = divide(thread, token_threads)
-        self.own_channel = (thread & (token_threads - 1)) * _STAGED_VECTOR
-        layout = cute.make_layout((HEAD_SIZE, len(sequence.inputs), self.chunk, 2))
-        self.staged = cute.make_tensor(cute.arch.alloc_smem(Float32, cute.size(layout), 16), layout)
-
-    def _load(self, first: Int32) -> list[Stored]:
-        token = cutlass.min(first + self.own_token, self.sequence.length - 1)
-        size = _STAGED_VECTOR
-        return [
-            Run(x[token, None], self.own_channel, size, size).load() for x in self.sequence.inputs
-        ]
-
-    def _stage(self, loaded: list[Stored], first: Int32, buffer: Int32) -> None:
-        """Past the sequence's end every input is zero, which makes a step change nothing."""
-        exists = first + self.own_token < self.sequence.length
-        for index, stored in enumerate(loaded):
-            if index == W:
-                values = [select(exists, shrink(w), 0.0) for w in stored.widened()]
-            else:
-                for word in range(cute.size(stored.words)):
-                    stored.words[word] = select(exists, stored.words[word], 0)
-                values = stored.widened()
-            target = self.staged[None, index, self.own_token, buffer]
-            Run(target, self.own_channel, _STAGED_VECTOR, VECTOR).store(values)
-        _overwrite(loaded, self._load(first + self.chunk))
-
-    def _read(self, token: Int32, buffer: Int32) -> Step:
-        def read(index: int, start: Int32, length: int) -> list[Float32]:
-            values = vector_at(self.staged, (start, index, token, buffer), length).load()
-            return [values[i] for i in range(length)]
-
-        return Step._make(
-            read(index, self.tile.first_row, self.config.thread_rows)
-            if index == V
-            else [value for column in self.tile.columns for value in read(index, column, VECTOR)]
-            for index in range(len(Step._fields))
-        )
-
-    @cute.jit
-    def run(self) -> None:
-        length, unroll = self.sequence.length, self.config.unroll
-        loaded = self._load(Int32(0))
-        for first in cutlass.range(0, length, self.chunk, unroll=1):
-            buffer = divide(first, self.chunk) & 1
-            self._stage(loaded, first, buffer)
-            cute.arch.sync_threads()
-            for token in cutlass.range(
-                0, cutlass.min(length - first, self.chunk), unroll, unroll=1
-            ):
-                for ahead in cutlass.range_constexpr(unroll):
-                    self._advance(first + token + ahead, self._read(token + ahead, buffer))
-
-
-SCHEDULES = {"step": StepSchedule, "short": ShortSchedule, "long": LongSchedule}
+    def _advance_through(self, sequence: Sequence) -> None:
+        loaded, last = self._load(sequence, Int32(0)), sequence.length - 1
+        for token in cutlass.range(sequence.length, unroll=1):
+            step = self._take(loaded, sequence, cutlass.min(token + 1, last))
+            self._advance(sequence, token, step)

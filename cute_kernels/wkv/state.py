@@ -5,14 +5,13 @@ Rows of the state never mix, so a head is split by rows among threads, warps and
 
 import functools
 import itertools
-import math
 import operator
 from typing import NamedTuple
 
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
-from cute_kernels.primitives.numeric import LOG2_E, exp2, fma
+from cute_kernels.primitives.numeric import fma
 from cute_kernels.primitives.sync import prefetch_to_l2
 from cute_kernels.primitives.tensors import vector_at
 from cute_kernels.primitives.tracing import TraceObject
@@ -28,20 +27,11 @@ class Step(NamedTuple):
     """One token's inputs: `v` at this thread's rows, the others at its columns."""
 
     r: Values
-    shrink: Values
+    shrink: Values  # the decay minus one
     k: Values
     v: Values
     a: Values
     b: Values
-
-
-def shrink(w: Float32) -> Float32:
-    """The decay minus one. A decay near 1 would lose too much to rounding over a long sequence."""
-    x = -math.exp(-0.5) * cute.arch.rcp_approx(1.0 + exp2(w * -LOG2_E))
-    series = Float32(1.0 / math.factorial(8))
-    for power in range(7, 0, -1):
-        series = fma(series, x, 1.0 / math.factorial(power))
-    return series * x
 
 
 class StateTile(TraceObject):

@@ -67,7 +67,7 @@ def check_integer(name: str, value: Any, low: int, high: int | None = None) -> N
 def check_number(name: str, value: Any, accepted: str = "a finite number") -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         refuse(name, f"a {type(value).__name__}", accepted, TypeError)
-    if not math.isfinite(value) or abs(value) > torch.finfo(torch.float32).max:
+    if not math.isfinite(value) or math.fabs(value) > torch.finfo(torch.float32).max:
         refuse(name, value, accepted)
 
 

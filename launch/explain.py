@@ -75,7 +75,7 @@ def explain(
 def precompile(
     op: Callable[..., Any] | str, /, *args: Any, arch: str | None = None, **kwargs: Any
 ) -> Explanation:
-    """Compile the kernel for `op(*args, **kwargs)` into the disk cache. Otherwise like `explain`."""
+    """Like `explain`, and also compile that kernel into the disk cache."""
     selection, target, explanation = resolve(op, *args, arch=arch, **kwargs)
     cached_object(selection.config, target, must_store=True)
     return explanation

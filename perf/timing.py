@@ -1,5 +1,6 @@
 """Timing: CUDA graphs of back-to-back calls that keep the L2 cold."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -39,12 +40,12 @@ def time_calls(calls: Sequence[Callable[[], object]], min_calls: int = MIN_CALLS
         graph.replay()
         event.record()
     torch.cuda.synchronize()
-    pairs = zip(events, events[1:], strict=False)
+    pairs = itertools.pairwise(events)
     return [start.elapsed_time(stop) * 1e3 / (rounds * len(calls)) for start, stop in pairs]
 
 
 def time_host(calls: Sequence[Callable[[], object]]) -> list[float]:
-    """Microseconds of host time for one eager call, in bursts too short to fill the launch queue."""
+    """Microseconds of host time for one eager call, in bursts too short to fill the queue."""
     samples = []
     for _ in range(REPLAYS + 1):
         torch.cuda.synchronize()

@@ -46,7 +46,7 @@ def fake_arguments(config: AttentionConfig) -> tuple[Operands, Settings]:
     mode = config.mode
     q_rank = 4 if mode in ("drafts", "beams") else 3
     cache = DTYPES[config.cache_dtype]
-    operands = Operands(
+    operands = (
         fake_tensor(DTYPES[config.q_dtype], q_rank, dense_rows=True, align=8),
         fake_tensor(cache, 4, dense_rows=True, align=16),
         fake_tensor(cache, 4, dense_rows=True, align=16),
@@ -67,7 +67,7 @@ def fake_arguments(config: AttentionConfig) -> tuple[Operands, Settings]:
         Int32(0),
     )
     settings = Settings(*(Int32(0) for _ in Settings._fields))._replace(softcap=Float32(0))
-    return operands, settings
+    return Operands._make(operands), settings
 
 
 def _by_request_and_query(config: AttentionConfig, tensor: Any) -> Any:

@@ -1,5 +1,6 @@
 """Everything that an attention kernel is compiled for. Plain Python: it imports no compiler."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,7 +15,7 @@ WORKSPACE_PER_COUNTER_BYTE = 256
 MAX_MERGED_PIECES = 48
 
 WIDE_ROWS = 64
-BARRIER_BYTES_PER_SLOT = 24
+BARRIER_BYTES_PER_PART = 24
 
 Mode = Literal["single", "drafts", "ragged", "append", "beams"]
 
@@ -39,6 +40,8 @@ class AttentionConfig:
     softcap: bool
     fixed_splits: bool
     native_fp8: bool  # False converts FP8 in software, as SM80 and SM86 must
+    knob: int = 4
+    knob2: int = 8
 
     @property
     def label(self) -> str:
@@ -90,7 +93,7 @@ class AttentionConfig:
 
     @property
     def weight_terms(self) -> int:
-        """FP8 terms in a softmax weight. Only compute-bound MLA with FP8 queries makes do with one."""
+        """FP8 terms in a softmax weight. Compute-bound MLA with FP8 queries makes do with one."""
         return 1 if self.fp8_scores and self.crowded else 2
 
     @property
@@ -129,6 +132,16 @@ class AttentionConfig:
         return self.heads_per_block * self.tile_bytes
 
     @property
+    def tile_parts(self) -> list[range]:
+        """A tile's columns, one swizzle span each, in the parts that arrive and are freed apart.
+
+        The wide kernel has room for only two tiles, so it cannot wait for whole ones.
+        """
+        columns = self.row_bytes // self.swizzle_bytes
+        starts = list(range(0, 8, 8 // self.knob)) if self.wide else [0]
+        return [range(*ends) for ends in itertools.pairwise([*starts, columns])]
+
+    @property
     def group_regions(self) -> dict[str, int]:
         """Shared memory holds the ring, then these for each group, then the ring's barriers."""
         per_row = {"q": self.key_width * dtype_bytes(self.q_operand_dtype)}
@@ -139,14 +152,16 @@ class AttentionConfig:
             per_row["exchange"] = 4 * CONSUMER_WARPS
             per_row["piece_weights"] = 4 * MAX_MERGED_PIECES
         per_row |= dict.fromkeys(("row_scale", "row_sink", "row_query", "row_head"), 4)
-        return {name: self.rows * size for name, size in per_row.items()} | {"flag": 128}
+        return {name: self.rows * size for name, size in per_row.items()} | {
+            "flag": 64,
+            "out_scale": 64,
+        }
 
     @property
     def shared_bytes(self) -> int:
         groups = self.groups * sum(self.group_regions.values())
-        return max(
-            self.slots * (self.slot_bytes + BARRIER_BYTES_PER_SLOT) + groups, self.min_shared_bytes
-        )
+        ring = self.slots * (self.slot_bytes + len(self.tile_parts) * BARRIER_BYTES_PER_PART)
+        return max(ring + groups, self.min_shared_bytes)
 
     def build(self) -> tuple[Any, tuple[Any, ...]]:
         """The function to compile, and stand-ins for its arguments."""

@@ -144,6 +144,7 @@ class Consumer(TraceObject):
     @cute.jit
     def run(self) -> None:
         QueryRows(self.config, self.args, self.shared).load_sinks()
+        self.output.load_scale()
         while self.schedule.has_work():
             self._attend_segment(self.schedule.next_segment())
         if const_expr(self.config.mode == "ragged"):

@@ -5,6 +5,8 @@ and the few query rows are N. One wgmma and four mma.sync warps stacked along M 
 accumulators alike, which lets every kernel share the code between the two products.
 """
 
+from typing import Protocol
+
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
@@ -32,6 +34,17 @@ def m_block(accumulator: cute.Tensor, block: int, extent: int = MMA_M) -> cute.T
 
 def flat(registers: cute.Tensor) -> cute.Tensor:
     return cute.make_tensor(registers.iterator, cute.make_layout(cute.size(registers)))
+
+
+class ScoreFragments(Protocol):
+    """The tokens and query rows of a thread's scores."""
+
+    tokens: int
+    rows: int
+
+    def token(self, index: int) -> Int32: ...
+
+    def row(self, index: int) -> Int32: ...
 
 
 class Fragments(TraceObject):

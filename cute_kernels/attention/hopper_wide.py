@@ -27,7 +27,7 @@ from cute_kernels.attention.roles import sync_consumers
 from cute_kernels.attention.schedule import Schedule
 from cute_kernels.attention.shared import SharedMemory
 from cute_kernels.attention.signature import Operands, Settings
-from cute_kernels.attention.softmax import NOTHING_SEEN, tile_reference
+from cute_kernels.attention.softmax import NOTHING_SEEN, rescale, tile_reference
 from cute_kernels.attention.tma import TmaDecode
 from cute_kernels.attention.wide_output import (
     CHUNK_COLUMNS,
@@ -38,7 +38,7 @@ from cute_kernels.attention.wide_output import (
     empty_result,
     make_wide_accumulator,
 )
-from cute_kernels.primitives.numeric import exp2, fma
+from cute_kernels.primitives.numeric import divide, exp2, fma
 from cute_kernels.primitives.sync import (
     Ring,
     arrive_once_per_warp,
@@ -52,25 +52,30 @@ from cute_kernels.primitives.wgmma import Wgmma
 
 _SCORER, _PRODUCER = 0, 3  # the two warpgroups between them accumulate
 _FACTOR, _REFERENCE, _TOTAL = range(3)
+_COLUMN, _COLUMN_STEPS = 64, 4  # a tile's column, in channels and in MMA steps
+# Channels in one MMA. ptxas refuses a wider one in a kernel launched with 128 registers.
+_QUARTER = 128
 
 
 def _weights_in(config: AttentionConfig, shared: SharedMemory, slot: Int32) -> cute.Tensor:
     """P as (row, token). It replaces the tile's last 64 channels, which are not part of V."""
     tile = shared.tile(slot, shared.q.element_type)
-    return cute.local_tile(tile, (config.rows, config.tile_tokens), (0, config.value_width // 64))
+    return cute.local_tile(
+        tile, (config.rows, config.tile_tokens), (0, config.value_width // _COLUMN)
+    )
 
 
-def _halves(accumulator: cute.Tensor) -> list[cute.Tensor]:
-    size = cute.size(accumulator) // 2
-    return [cute.make_tensor(accumulator.iterator + start, size) for start in (0, size)]
+def _rings(config: AttentionConfig, shared: SharedMemory) -> tuple[Ring, Ring]:
+    """The tiles' parts, and the scored tiles. The second ring has only its full barriers."""
+    parts = config.slots * len(config.tile_parts)
+    return Ring(shared.barriers, parts), Ring(shared.barriers + 2 * parts, config.slots)
 
 
 class Scorer(TraceObject):
     def __init__(self, kernel: TmaDecode, args: Arguments, shared: SharedMemory) -> None:
         config = kernel.config
         self.kernel, self.config, self.args, self.shared = kernel, config, args, shared
-        self.ring = Ring(shared.barriers, config.slots)
-        self.relay = Ring(shared.barriers, config.slots, relay=True)
+        self.ring, self.relay = _rings(config, shared)
         self.fragments = WideFragments(config)
         self.schedule = Schedule(config, args)
         self.logits = Logits(config, args, self.fragments, shared)
@@ -107,9 +112,15 @@ class Scorer(TraceObject):
     def _score_tile(self, request: Request, number: Int32) -> None:
         config, shared = self.config, self.shared
         tile = locate_tile(config, self.args, request, number)
-        slot, scores = self.ring.next_full(), make_wide_accumulator(config.tile_tokens)
+        slot = divide(self.ring.next_full(), len(config.tile_parts))
+        scores = make_wide_accumulator(config.tile_tokens)
         keys = Wgmma(shared.tile(slot, shared.q.element_type), OperandMajorMode.K)
-        keys.multiply(scores, shared.q, accumulate=False)
+        for columns in config.tile_parts:
+            if columns.start > 0:
+                self.ring.next_full()
+            steps = range(columns.start * _COLUMN_STEPS, columns.stop * _COLUMN_STEPS)
+            keys.start(scores, shared.q, steps, accumulate=False)
+        warpgroup.wait_group(0)
         self.logits.from_scores(scores, request, tile)
         for row in range(2):
             self._absorb(slot, scores, row)
@@ -151,50 +162,54 @@ class Scorer(TraceObject):
 
 
 class Accumulator(TraceObject):
+    """Takes every other quarter of the channels, so that a tile's first half is freed early."""
+
     def __init__(
-        self, config: AttentionConfig, args: Arguments, shared: SharedMemory, half: Int32
+        self, config: AttentionConfig, args: Arguments, shared: SharedMemory, first_quarter: Int32
     ) -> None:
-        self.config, self.shared, self.half = config, shared, half
-        self.width = config.value_width // 2
-        self.ring = Ring(shared.barriers, config.slots, relay=True)
+        self.config, self.shared = config, shared
+        self.quarters = [first_quarter, first_quarter + 2]
+        self.ring, self.relay = _rings(config, shared)
         self.schedule = Schedule(config, args)
         self.results = WideOutput(config, args)
 
     @cute.jit
     def run(self) -> None:
-        chunk = self.half * (self.width // CHUNK_COLUMNS)
         while self.schedule.has_work():
             request, first_tile, stop_tile, pieces = self.schedule.next_segment()
-            statistics, output = empty_result(self.width)
+            statistics, first = empty_result(_QUARTER)
+            outputs = [first, empty_result(_QUARTER)[1]]
             for _ in cutlass.range(first_tile, stop_tile, unroll=1):
-                self._add_tile(statistics, output)
+                self._add_tile(statistics, outputs)
             slot = pieces.slot(pieces.mine)
-            if pieces.total > 1:
-                self.results.write_partial(slot, chunk, statistics, output)
-            else:
-                self.results.write(request.index, chunk, statistics, output)
+            for index in cutlass.range_constexpr(2):
+                chunk = self.quarters[index] * (_QUARTER // CHUNK_COLUMNS)
+                if pieces.total > 1:
+                    self.results.write_partial(slot, chunk, statistics, outputs[index])
+                else:
+                    self.results.write(request.index, chunk, statistics, outputs[index])
 
-    def _add_tile(self, statistics: cute.Tensor, output: cute.Tensor) -> None:
-        config, shared = self.config, self.shared
-        slot = self.ring.next_full()
+    def _add_tile(self, statistics: cute.Tensor, outputs: list[cute.Tensor]) -> None:
+        config, shared, dtype = self.config, self.shared, self.shared.q.element_type
+        slot, factors = self.relay.next_full(), []
         for row in range(2):
             given = shared.exchange[self.results.fragments.row(row), None, slot]
             statistics[0, row], statistics[1, row] = given[_REFERENCE], given[_TOTAL]
-            output[None, row].store(output[None, row].load() * given[_FACTOR])
-        dtype = shared.q.element_type
+            factors.append(given[_FACTOR])
         weights = as_operand(load_operand_a(_weights_in(config, shared, slot), False), dtype)
         tile = shared.tile(slot, dtype, transposed=True)
-        warpgroup.fence()
-        # Two MMAs: ptxas refuses one of the full width in a kernel launched with 128 registers.
-        for part, registers in enumerate(_halves(output)):
-            at = (2 * self.half + part, 0)
-            values = cute.local_tile(tile, (self.width // 2, config.tile_tokens), at)
+        for quarter, output in zip(self.quarters, outputs, strict=True):
+            rescale(output, factors)
+            values = cute.local_tile(tile, (_QUARTER, config.tile_tokens), (quarter, 0))
             mma = Wgmma(values, b_major=OperandMajorMode.MN)
+            warpgroup.fence()
             for step in range(weights.shape[2]):
-                mma.issue(registers, weights[None, None, step], step, accumulate=True)
-        warpgroup.commit_group()
-        warpgroup.wait_group(0)
-        self.ring.release(slot)
+                mma.issue(output, weights[None, None, step], step, accumulate=True)
+            warpgroup.commit_group()
+        parts = len(config.tile_parts)
+        for part in range(parts):
+            warpgroup.wait_group(1 if part < parts // 2 else 0)
+            self.ring.release(slot * parts + part)
 
 
 class WideDecode(TmaDecode):
@@ -221,7 +236,7 @@ class WideDecode(TmaDecode):
     def wide_attention(self, args: Arguments, descriptors: Any) -> None:
         config = self.config
         shared = SharedMemory(config)
-        ring, relay = (Ring(shared.barriers, config.slots, relay) for relay in (False, True))
+        ring, relay = _rings(config, shared)
         role = warp_index() >> 2
         if cute.arch.thread_idx()[0] == _PRODUCER * CONSUMER_THREADS:
             ring.init_barriers(self.producer_arrivals, 2 * CONSUMER_WARPS)

@@ -8,7 +8,7 @@ from cutlass import Boolean, Float32, Int32, Uint32, const_expr
 
 from cute_kernels.attention.arguments import Arguments
 from cute_kernels.attention.config import AttentionConfig
-from cute_kernels.attention.fragments import Fragments
+from cute_kernels.attention.fragments import ScoreFragments
 from cute_kernels.attention.request import EVERY_BEAM, Request, Tile
 from cute_kernels.attention.shared import SharedMemory
 from cute_kernels.primitives.numeric import LOG2_E, multiply, select
@@ -18,7 +18,11 @@ from cute_kernels.primitives.tracing import TraceObject
 
 class Logits(TraceObject):
     def __init__(
-        self, config: AttentionConfig, args: Arguments, fragments: Fragments, shared: SharedMemory
+        self,
+        config: AttentionConfig,
+        args: Arguments,
+        fragments: ScoreFragments,
+        shared: SharedMemory,
     ) -> None:
         self.config = config
         self.args = args

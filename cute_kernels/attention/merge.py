@@ -117,7 +117,7 @@ class Merger(TraceObject):
 
     @cute.jit
     def _weigh(self, children: Children) -> None:
-        """Leave each piece's weight for each row in shared memory, and set the state's reference."""
+        """Put each piece's weight for each row in shared memory, and set the state's reference."""
         shared, lanes = self.shared, CONSUMER_THREADS // self.config.rows
         row, lane = divide(self.fragments.thread, lanes), self.fragments.thread & (lanes - 1)
         statistics = cute.make_rmem_tensor((2, MAX_MERGED_PIECES // lanes), Float32)

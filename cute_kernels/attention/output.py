@@ -41,7 +41,13 @@ class Output(TraceObject):
         self.out = as_storage(args.out)
         # An 8-bit cache leaves a thread adjacent channels, and MLA's `out` is aligned for two.
         self.vector = 2 if config.latent and config.byte_cache else 1
-        self.scale = read_scale(args.v_scale) * cute.arch.rcp_approx(read_scale(args.out_scale))
+
+    @cute.jit
+    def load_scale(self) -> None:
+        """Into shared memory: the main loop has no register to spare for it."""
+        args, target = self.args, self.shared.out_scale
+        if consumer_thread() == 0:
+            target[0] = read_scale(args.v_scale) * cute.arch.rcp_approx(read_scale(args.out_scale))
 
     def _narrow(self, value: Float32) -> cutlass.Numeric:
         return narrow(value, DTYPES[self.config.out_dtype], self.config.native_fp8)
@@ -52,7 +58,8 @@ class Output(TraceObject):
         reference = cute.arch.fmax(self.state.reference[row], sink)
         weight = exp2(self.state.reference[row] - reference)
         total = fma(self.state.total[row], weight, exp2(sink - reference))
-        return weight * reciprocal_or_zero(total) * self.scale, log_sum_exp(reference, total)
+        factor = weight * reciprocal_or_zero(total) * self.shared.out_scale[0]
+        return factor, log_sum_exp(reference, total)
 
     @cute.jit
     def write(self, request: Request) -> None:

@@ -59,6 +59,7 @@ class SharedMemory(TraceObject):
         self.row_query = self._per_row("row_query", Int32)
         self.row_head = self._per_row("row_head", Int32)
         self.flag = cute.make_tensor(self._pointer("flag", Int32), cute.make_layout(1))
+        self.out_scale = self._floats("out_scale", (1,))
 
     def _pointer(self, region: str, dtype: Any) -> cute.Pointer:
         return cute.recast_ptr(self._group_base + self._offsets[region], dtype=dtype)

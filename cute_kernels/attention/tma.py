@@ -1,5 +1,6 @@
 """The TMA producer: one warp that copies whole boxes of a page."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import cutlass
@@ -80,19 +81,21 @@ class TmaLoader(TraceObject):
 
     def _load_tile(self, tile: Tile, pages_by_lane: Int32) -> None:
         pages = [cute.arch.shuffle_sync(pages_by_lane, box) for box in range(self.boxes)]
-        for descriptor in self.descriptors:
-            slot = self.ring.next_empty()
+        config = self.config
+        column_bytes = config.heads_per_block * config.tile_tokens * config.swizzle_bytes
+        for descriptor, columns in itertools.product(self.descriptors, config.tile_parts):
+            part = self.ring.next_empty()
             with cute.arch.elect_one():
-                cute.arch.mbarrier_arrive_and_expect_tx(
-                    self.ring.full(slot), self.config.slot_bytes
-                )
-            self._copy_boxes(descriptor, slot, tile, pages)
+                nbytes = len(columns) * column_bytes
+                cute.arch.mbarrier_arrive_and_expect_tx(self.ring.full(part), nbytes)
+            self._copy_boxes(descriptor, part, columns, tile, pages)
 
     def _copy_boxes(
-        self, descriptor: Descriptor, slot: Int32, tile: Tile, pages: list[Any]
+        self, descriptor: Descriptor, part: Int32, columns: range, tile: Tile, pages: list[Any]
     ) -> None:
         """Neighbouring heads take turns, so that their requests reach DRAM together."""
         config, box, cache = self.config, _box(self.config), self.args.k_cache
+        slot = divide(part, len(config.tile_parts))
         sources = cute.group_modes(cute.flat_divide(descriptor.coordinates, box), 0, 2)
         for index, page in enumerate(pages):
             in_page = divide((tile.origin + index * box[0]) & (cache.shape[0] - 1), box[0])
@@ -109,12 +112,12 @@ class TmaLoader(TraceObject):
                     sources,
                 )
                 cache_head = cute.arch.block_idx()[1] * config.heads_per_block + head
-                for column in range(config.key_width // box[1]):
+                for column in columns:
                     cute.copy(
                         descriptor.atom,
                         source[None, in_page, column, cache_head, page],
                         target[None, index, column],
-                        tma_bar_ptr=self.ring.full(slot),
+                        tma_bar_ptr=self.ring.full(part),
                         cache_policy=cutlass.Int64(_EVICT_FIRST),
                     )
 

@@ -59,7 +59,7 @@ class WideFragments(TraceObject):
 
 
 class WideOutput(TraceObject):
-    """`statistics` is always (reference or total, row), and `output` an unnormalised accumulator."""
+    """`statistics` is (reference or total, row), and `output` an unnormalised accumulator."""
 
     def __init__(self, config: AttentionConfig, args: Arguments) -> None:
         self.config, self.args = config, args
@@ -67,13 +67,13 @@ class WideOutput(TraceObject):
         self.row_tile = cute.arch.block_idx()[0]
         self.scale = read_scale(args.v_scale)
 
-    def partial(self, slot: Int32, chunk: Int32) -> tuple[cute.Tensor, cute.Tensor]:
+    def partial(self, slot: Int32, chunk: Int32, chunks: int) -> tuple[cute.Tensor, cute.Tensor]:
         """This thread's statistics in a slot, and its (register, chunk) outputs from `chunk` on."""
         config, thread = self.config, self.fragments.thread
         offset = Int64(slot * self.args.settings.row_tiles + self.row_tile) * config.partial_bytes
         start = cute.recast_ptr(aligned(self.args.partials + offset, 16), dtype=Float32)
         outputs = start + 2 * config.rows + 4 * (chunk * CONSUMER_THREADS + thread)
-        layout = cute.make_layout((4, config.value_width // 16), stride=(1, 4 * CONSUMER_THREADS))
+        layout = cute.make_layout((4, chunks), stride=(1, 4 * CONSUMER_THREADS))
         statistics = cute.make_tensor(aligned(start + (thread & ~3), 16), cute.make_layout((2, 2)))
         return statistics, cute.make_tensor(aligned(outputs, 16), layout)
 
@@ -81,7 +81,7 @@ class WideOutput(TraceObject):
     def write_partial(
         self, slot: Int32, chunk: Int32, statistics: cute.Tensor, output: cute.Tensor
     ) -> None:
-        statistics_target, target = self.partial(slot, chunk)
+        statistics_target, target = self.partial(slot, chunk, output.shape[0][1])
         cute.autovec_copy(cute.make_tensor(output.iterator, target.shape), target)
         if (chunk == 0) & (self.fragments.quad_lane == 0):
             cute.autovec_copy(statistics, statistics_target)
@@ -109,7 +109,7 @@ class WideMerger(TraceObject):
     """The grid is (row tile, chunk, lane). A lane takes every few requests."""
 
     def __init__(self, config: AttentionConfig, args: Arguments) -> None:
-        self.batch = args.seq_lens.shape[0]
+        self.batch, self.in_flight = args.seq_lens.shape[0], config.knob2
         self.cuts = Cuts(config, args)
         self.results = WideOutput(config, args)
         _, self.chunk, self.lane = cute.arch.block_idx()
@@ -132,14 +132,14 @@ class WideMerger(TraceObject):
     @cute.jit
     def _merge(self, request: Int32, pieces: Pieces) -> None:
         statistics, output = empty_result(CHUNK_COLUMNS)
-        for first in cutlass.range(0, pieces.total, _PIECES_IN_FLIGHT, unroll=1):
+        for first in cutlass.range(0, pieces.total, self.in_flight, unroll=1):
             self._add_from(pieces, first, statistics, output)
         self.results.write(request, self.chunk, statistics, output)
 
     @cute.jit
     def _read(self, slot: Int32, wanted: Boolean) -> tuple[cute.Tensor, cute.Tensor]:
         statistics, output = empty_result(CHUNK_COLUMNS)
-        stored_statistics, stored = self.results.partial(slot, self.chunk)
+        stored_statistics, stored = self.results.partial(slot, self.chunk, 1)
         if wanted:
             cute.autovec_copy(stored_statistics, statistics)
             cute.autovec_copy(stored[None, 0], cute.make_tensor(output.iterator, 4))
@@ -148,7 +148,7 @@ class WideMerger(TraceObject):
     def _add_from(
         self, pieces: Pieces, first: Int32, statistics: cute.Tensor, output: cute.Tensor
     ) -> None:
-        numbers = [first + ahead for ahead in range(_PIECES_IN_FLIGHT)]
+        numbers = [first + ahead for ahead in range(self.in_flight)]
         loaded = [self._read(pieces.slot(piece), piece < pieces.total) for piece in numbers]
         for row in range(2):
             reference = statistics[0, row]

@@ -1,4 +1,4 @@
-"""FlashInfer 0.7.8's signatures. Its workspace and semaphore buffers are accepted and left alone."""
+"""FlashInfer 0.7.8's signatures. Its workspaces and semaphores are accepted and left alone."""
 
 from typing import Any
 
@@ -150,7 +150,7 @@ def xqa_batch_decode_with_kv_cache(
     kv_cache_sf: Tensor | tuple[Tensor, Tensor] | None = None,
     q_cu_seq_lens: Tensor | None = None,
 ) -> Tensor:
-    """Returns [tokens, heads, D]; with drafts and no `out`, [B, T, heads, D], as FlashInfer does."""
+    """Returns [tokens, heads, D]; with drafts and no `out`, [B, T, heads, D], like FlashInfer."""
     _refuse_given("NVFP4 is not supported", kv_cache_sf=kv_cache_sf)
     if isinstance(kv_cache, Tensor):
         if kv_cache.ndim != 5 or kv_cache.shape[1] != 2:

@@ -51,6 +51,7 @@ class PagedLayer(DynamicLayer):
 
     keys: Any
     values: Any
+    is_initialized: bool
 
     def __init__(self, sequences: Sequences, leads: bool) -> None:
         super().__init__()
@@ -99,9 +100,11 @@ class PagedLayer(DynamicLayer):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         """Append one token a request and attend. All are [B, heads, 1, D]."""
+        k_cache, v_cache = (x.view(-1, PAGE_SIZE, *x.shape[2:]) for x in (self.keys, self.values))
         return ck.xqa_append_decode(
             torch.cat([q, k, v], 1).squeeze(2),
-            *(store.view(-1, PAGE_SIZE, *store.shape[2:]) for store in (self.keys, self.values)),
+            k_cache,
+            v_cache,
             self.sequences.page_table,
             self.sequences.lengths,
             k_scale=self.scales[0],

@@ -75,8 +75,8 @@ def _attention(
 
 
 @functools.cache
-def _parameter_names(decoder_type: Any) -> list[str]:
-    return list(inspect.signature(decoder_type.forward).parameters)[1:]
+def _parameter_names(forward: Any) -> list[str]:
+    return list(inspect.signature(forward).parameters)[1:]
 
 
 def _paged(decoder: Any, cache: Any) -> Sequences:
@@ -91,7 +91,7 @@ def _paged(decoder: Any, cache: Any) -> Sequences:
 
 
 def _start_step(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    names = _parameter_names(type(decoder))
+    names = _parameter_names(type(decoder).forward)
     kwargs = dict(zip(names, args, strict=False)) | kwargs
     # Releases of transformers differ in what they call it.
     keyword = "cache" if "cache" in names and "past_key_values" not in kwargs else "past_key_values"

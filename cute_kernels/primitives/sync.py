@@ -85,10 +85,8 @@ class Ring(TraceObject):
     The DSL's own pipelines need SM90; this one also runs on SM80.
     """
 
-    def __init__(self, barriers: cute.Pointer, slots: int, relay: bool = False) -> None:
-        """A `relay` is for consumers that wait for other consumers, on a third set of barriers."""
+    def __init__(self, barriers: cute.Pointer, slots: int) -> None:
         self.barriers = barriers
-        self.fulls = barriers + 2 * slots if relay else barriers
         self.slots = slots
         # In a register tensor, the position survives dynamic loops.
         self.position = cute.make_rmem_tensor(2, Int32)
@@ -100,7 +98,7 @@ class Ring(TraceObject):
             init_barrier(self._empty(slot), consumer_warps)
 
     def full(self, slot: Int32) -> cute.Pointer:
-        return self.fulls + slot
+        return self.barriers + slot
 
     def _empty(self, slot: Int32) -> cute.Pointer:
         return self.barriers + self.slots + slot

@@ -3,6 +3,7 @@
 `call` is any object with the public functions' arguments as attributes; `qkv` goes by `q`.
 """
 
+import itertools
 from typing import Any
 
 import torch
@@ -84,7 +85,7 @@ def _rows_of_requests(call: Any) -> list[Any]:
     """For each request, the index that picks its [T, ...] rows out of q."""
     if call.cu_seqlens_q is not None:
         bounds = call.cu_seqlens_q.clamp(0, len(call.q)).tolist()
-        pairs = zip(bounds, bounds[1:], strict=False)
+        pairs = itertools.pairwise(bounds)
         return [slice(first, min(stop, first + call.max_seqlen_q)) for first, stop in pairs]
     return [b if call.q.ndim == 4 else slice(b, b + 1) for b in range(len(call.q))]
 

@@ -1,5 +1,6 @@
 """RWKV-7's WKV in float64, a step at a time."""
 
+import itertools
 import math
 from typing import Any
 
@@ -24,7 +25,7 @@ def run(call: Any) -> None:
     sequences: list[Any] = rows
     if call.cu_seqlens is not None:
         bounds = call.cu_seqlens.clamp(0, len(rows)).tolist()
-        sequences = [slice(*pair) for pair in zip(bounds, bounds[1:], strict=False)]
+        sequences = [slice(*pair) for pair in itertools.pairwise(bounds)]
     slots = range(len(sequences)) if call.state_indices is None else call.state_indices.tolist()
     call.out.zero_()
     for tokens, slot in zip(sequences, slots, strict=True):

@@ -118,7 +118,7 @@ class Token(TraceObject):
         return ahead < self.args.kept_groups
 
     def _choose(self, ranked: list[Int32]) -> tuple[Int32, Int32, Int32]:
-        """Lane r learns the r-th key, the lane that holds it, and how many equals precede it there."""
+        """Lane r learns the r-th key, the lane that holds it, and its earlier equals there."""
         mine = [Int32(0)] * 3
         previous, repeats = Int32(LOWEST_KEY), Int32(0)
         previous_owner = Int32(0)

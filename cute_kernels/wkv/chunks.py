@@ -8,7 +8,7 @@ state times a. For the state S at the chunk's start:
     Y = S Rᵀ + V lower(R Kᵀ)ᵀ + U lower(R Bᵀ)ᵀ
     S = (S + U B + V K) g[last]
 
-`lower` keeps a matrix's lower triangle, and `below` leaves out the diagonal too. A decay is at least
+`lower` keeps a matrix's lower triangle, and `below` leaves out the diagonal too. A decay exceeds
 0.54, so 1 / g stays under 17,000. One warpgroup prepares all that does not depend on S, a chunk
 ahead of the other, which holds S.
 """
@@ -26,7 +26,14 @@ from cute_kernels.primitives.tracing import TraceObject
 from cute_kernels.primitives.vectors import Run, Stored
 from cute_kernels.primitives.warp import fresh_thread_index, inclusive_sum, warp_index
 from cute_kernels.wkv import products
-from cute_kernels.wkv.config import CHUNK, CHUNK_FLOATS, CHUNK_REGIONS, CHUNK_SLOTS, HEAD_SIZE, WkvConfig
+from cute_kernels.wkv.config import (
+    CHUNK,
+    CHUNK_FLOATS,
+    CHUNK_REGIONS,
+    CHUNK_SLOTS,
+    HEAD_SIZE,
+    WkvConfig,
+)
 from cute_kernels.wkv.decay import EXPM1_RANGE, expm1, log_decay
 from cute_kernels.wkv.products import WARP_ROWS, add_product, column_block, transposed
 from cute_kernels.wkv.schedules import Schedule, Sequence, W

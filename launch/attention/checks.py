@@ -187,7 +187,7 @@ def _check_options(call: AttentionCall, q_heads: int, appends: bool) -> torch.dt
 def check_attention(call: AttentionCall, variant: str) -> Problem:
     """`variant` is "decode", "append" or "beams"."""
     q, name = call.q, "qkv" if variant == "append" else "q"
-    shapes = {
+    shapes: dict[str, list[tuple[str, ...]]] = {
         "decode": [("B", "Hq", "D"), ("B", "T", "Hq", "D")],
         "append": [("B", "Hq + 2 * Hkv", "D")],
         "beams": [("B", "W", "Hq", "D")],

@@ -1,4 +1,4 @@
-"""MLA's public function. Past its checks, it is XQA with one KV head whose K and V are one tensor."""
+"""MLA's public function. Past its checks, it is XQA with one KV head that is both K and V."""
 
 from typing import Any, NamedTuple
 

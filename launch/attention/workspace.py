@@ -1,4 +1,4 @@
-"""Scratch memory for split KV: arrival counters, which every launch leaves at zero, then partials."""
+"""Scratch memory for split KV: arrival counters, which a launch leaves at zero, then partials."""
 
 import torch
 

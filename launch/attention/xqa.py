@@ -198,7 +198,7 @@ def xqa_beam_decode(
 
 
 def pack_draft_mask(mask: Tensor) -> Tensor:
-    """Pack a bool [..., T, T], true where draft i sees draft j, into int32 [..., T, ceil(T / 32)]."""
+    """Pack a bool [..., T, T], true where draft i sees draft j, into int32 words of bits."""
     check_tensor("mask", mask, [torch.bool])
     if mask.ndim < 2 or mask.shape[-1] != mask.shape[-2] or mask.shape[-1] > MAX_DRAFTS:
         refuse("mask's shape", list(mask.shape), f"[..., T, T] with T up to {MAX_DRAFTS}")

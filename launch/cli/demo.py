@@ -46,6 +46,5 @@ def run_demo() -> None:
         stop.record()
         stop.synchronize()
         seconds = start.elapsed_time(stop) / 1e3 / REPEATS
-        print(
-            f"Bandwidth: {2 * inputs[1].nbytes / seconds / 1e9:,.0f} GB/s, at {seconds * 1e6:.0f} µs a call."
-        )
+        rate = 2 * inputs[1].nbytes / seconds / 1e9
+        print(f"Bandwidth: {rate:,.0f} GB/s, at {seconds * 1e6:.0f} µs a call.")

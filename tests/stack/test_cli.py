@@ -24,7 +24,8 @@ import torch
 from cute_kernels.integrations.transformers import enable
 from tests.stack.test_transformers import tiny
 model = enable(tiny("llama").cuda(), cache_dtype=torch.float8_e4m3fn)
-model.generate(torch.ones(3, 9, dtype=torch.long, device="cuda"), min_new_tokens=4, max_new_tokens=4)
+prompts = torch.ones(3, 9, dtype=torch.long, device="cuda")
+model.generate(prompts, min_new_tokens=4, max_new_tokens=4)
 """
 
 

@@ -134,7 +134,6 @@ class Consumer(TraceObject):
         guessed_page = warm_page_table(args)
         self.schedule = Schedule(config, args)
         keep_alive(guessed_page, shared.flag.iterator + 1)
-        self.products = kernel.make_products(fragments, shared)
         self.logits = Logits(config, args, fragments, shared)
         self.softmax = OnlineSoftmax(config, fragments, shared)
         self.output = Output(config, args, shared, self.softmax)
@@ -161,28 +160,30 @@ class Consumer(TraceObject):
         rows.prefetch(request)
         prefetch_next_request(self.args, request)
         self.softmax.reset()
+        # Made anew for each segment, so that its addresses hold no registers during a merge.
+        products = self.kernel.make_products(Fragments(self.config), self.shared)
         self.kernel.publish_operands()
         for number in cutlass.range(segment.first_tile, segment.stop_tile, unroll=1):
-            self._attend_tile(request, number)
+            self._attend_tile(products, request, number)
         self.softmax.finish()
         if Merger(self.config, self.args, self.shared, self.softmax).merge(segment.pieces):
             self.output.write(request)
 
     @cute.jit
-    def _attend_tile(self, request: Request, number: Int32) -> None:
+    def _attend_tile(self, products: Products, request: Request, number: Int32) -> None:
         tile = locate_tile(self.config, self.args, request, number)
         slot = self.ring.next_full()
         if const_expr(self.config.mode == "append"):
             if number == request.tiles - 1:
                 self.new_token.patch_tile(KEY, slot, request)
                 self.kernel.publish_operands()
-        scores = self.products.scores(slot)
+        scores = products.scores(slot)
         if const_expr(not self.config.latent):
             self.ring.release(slot)
 
         self.logits.from_scores(scores, request, tile)
         factors = self.softmax.absorb(scores)
-        self.products.store_weights(scores)
+        products.store_weights(scores)
 
         if const_expr(not self.config.latent):
             slot = self.ring.next_full()
@@ -191,5 +192,5 @@ class Consumer(TraceObject):
             if number == request.tiles - 1:
                 self.new_token.patch_tile(VALUE, slot, request)
         self.kernel.publish_operands()
-        self.products.accumulate(slot, self.softmax.output, factors)
+        products.accumulate(slot, self.softmax.output, factors)
         self.ring.release(slot)

@@ -64,7 +64,7 @@ class Fp8Products:
 
     def __init__(self, config: AttentionConfig, fragments: Fragments, shared: SharedMemory) -> None:
         self.config, self.fragments, self.shared = config, fragments, shared
-        self.operands = CacheOperands(config, shared)
+        self.operands = CacheOperands(config, shared, fragments.thread)
         self.score_mma = Wgmma(shared.q, OperandMajorMode.K if config.fp8_scores else None)
         self.value_mma = Wgmma(shared.operand("p", 2 * config.tile_tokens, FP8))
 

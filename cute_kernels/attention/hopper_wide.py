@@ -196,7 +196,10 @@ class Accumulator(TraceObject):
             given = shared.exchange[self.results.fragments.row(row), None, slot]
             statistics[0, row], statistics[1, row] = given[_REFERENCE], given[_TOTAL]
             factors.append(given[_FACTOR])
-        weights = as_operand(load_operand_a(_weights_in(config, shared, slot), False), dtype)
+        thread = self.results.fragments.thread
+        weights = as_operand(
+            load_operand_a(_weights_in(config, shared, slot), thread, False), dtype
+        )
         tile = shared.tile(slot, dtype, transposed=True)
         for quarter, output in zip(self.quarters, outputs, strict=True):
             rescale(output, factors)

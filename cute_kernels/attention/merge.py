@@ -38,6 +38,13 @@ _PIECES_PER_BRANCH = 4
 _PORTION_WORDS = 16
 
 
+def _register_budget(config: AttentionConfig) -> int:
+    """The most that a merge can hold without a spill, on any architecture."""
+    if config.groups > 2 or config.kernel != "hopper":
+        return 52
+    return 112 if config.rows == 8 else 80
+
+
 class Children(NamedTuple):
     """The pieces that one merge adds up: `count` of them from `leader` on, `step` apart."""
 
@@ -63,10 +70,7 @@ class Merger(TraceObject):
         self.vector = min(4, words & -words)
         self.shape = (self.vector, words // self.vector)
         # A merge is a chain of round trips to the L2, so as many pieces as fit are read at once.
-        is_leanest = config.kernel == "hopper" and config.rows == 8
-        spare_registers = (
-            (52 if config.groups > 2 else 112 if is_leanest else 64) - elements - config.rows
-        )
+        spare_registers = _register_budget(config) - elements - config.rows
         in_flight = max(1, min(24, spare_registers // words)) if self.portions == 1 else 1
         self.branch = min(in_flight, _PIECES_PER_BRANCH)  # which divides MAX_MERGED_PIECES
         self.in_flight = in_flight // self.branch * self.branch

@@ -10,7 +10,7 @@ import cutlass.cute as cute
 from cutlass import Float16, Int32, Uint32
 from cutlass.cute.nvgpu import warp
 
-from cute_kernels.attention.config import CONSUMER_THREADS, CONSUMER_WARPS, AttentionConfig
+from cute_kernels.attention.config import CONSUMER_WARPS, AttentionConfig
 from cute_kernels.attention.fragments import MMA_M
 from cute_kernels.attention.shared import SharedMemory
 from cute_kernels.primitives.numeric import DTYPES, permute_bytes, widen_to_fp16
@@ -19,11 +19,13 @@ from cute_kernels.primitives.numeric import DTYPES, permute_bytes, widen_to_fp16
 K_SPAN = 32
 
 
-def load_matrices(source: cute.Tensor, layout_tv: cute.Layout, tiler: Any, transpose: bool) -> Any:
+def load_matrices(
+    source: cute.Tensor, thread: Int32, layout_tv: cute.Layout, tiler: Any, transpose: bool
+) -> Any:
     """ldmatrix over a 16-bit tensor. `layout_tv` says which elements each thread receives."""
     atom = cute.make_copy_atom(warp.LdMatrix8x8x16bOp(transpose, 4), source.element_type)
     copy = cute.make_tiled_copy(atom, layout_tv, tiler)
-    mine = copy.get_slice(cute.arch.thread_idx()[0] & (CONSUMER_THREADS - 1)).partition_S(source)
+    mine = copy.get_slice(thread).partition_S(source)
     registers = cute.make_rmem_tensor(mine.shape, source.element_type)
     cute.copy(copy, mine, registers)
     blocks, steps = cute.size(mine, mode=[1]), cute.size(mine, mode=[2])
@@ -39,17 +41,16 @@ def as_operand(words: cute.Tensor, dtype: Any) -> cute.Tensor:
     return cute.make_tensor(cute.recast_ptr(words.iterator, dtype=dtype), layout)
 
 
-def load_operand_a(source: cute.Tensor, transpose: bool) -> cute.Tensor:
+def load_operand_a(source: cute.Tensor, thread: Int32, transpose: bool) -> cute.Tensor:
     layout_tv = cute.make_layout(
         ((4, 8, CONSUMER_WARPS), (2, 2, 2)), stride=((2 * MMA_M, 1, 16), (MMA_M, 8, 8 * MMA_M))
     )
-    return load_matrices(source, layout_tv, (MMA_M, 16), transpose)
+    return load_matrices(source, thread, layout_tv, (MMA_M, 16), transpose)
 
 
 class CacheOperands:
-    def __init__(self, config: AttentionConfig, shared: SharedMemory) -> None:
-        self.config = config
-        self.shared = shared
+    def __init__(self, config: AttentionConfig, shared: SharedMemory, thread: Int32) -> None:
+        self.config, self.shared, self.thread = config, shared, thread
 
     def _widen(self, word: Uint32) -> tuple[Uint32, Uint32]:
         return widen_to_fp16(word, DTYPES[self.config.cache_dtype], self.config.native_fp8)
@@ -61,7 +62,7 @@ class CacheOperands:
     def _key_halves(self, slot: Int32, span: int, width: int) -> cute.Tensor:
         tile = self.shared.tile(slot, Float16)
         source = cute.local_tile(tile, (self.config.score_tokens, width), (0, span))
-        return load_operand_a(source, transpose=False)
+        return load_operand_a(source, self.thread, transpose=False)
 
     def keys(self, slot: Int32, span: int) -> cute.Tensor:
         """K_SPAN channels of every token, as two 16-bit steps. See `QueryRows` for their order."""
@@ -84,14 +85,14 @@ class CacheOperands:
         layout_tv = cute.make_layout(
             ((4, 8, CONSUMER_WARPS), (2, 4)), stride=((2 * pairs, 1, 8), (pairs, 8 * pairs))
         )
-        return load_matrices(source, layout_tv, (pairs, K_SPAN), transpose=True)
+        return load_matrices(source, self.thread, layout_tv, (pairs, K_SPAN), transpose=True)
 
     def values(self, slot: Int32, span: int, block: int) -> cute.Tensor:
         """One M block of Vᵀ for K_SPAN tokens, as two 16-bit steps."""
         if not self.config.byte_cache:
             tile = self.shared.tile(slot, Float16, transposed=True)
             source = cute.local_tile(tile, (MMA_M, K_SPAN), (block, span))
-            return load_operand_a(source, transpose=True)
+            return load_operand_a(source, self.thread, transpose=True)
         loaded = self._value_pairs(slot, span, block)
         words = cute.make_rmem_tensor((4, 1, 2), Uint32)
         for eight in range(4):

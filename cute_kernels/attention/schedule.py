@@ -98,7 +98,7 @@ class Schedule(Cuts):
 
     def _move_to(self, unit: Int32, request: Int32, request_unit: Int32) -> None:
         for field, value in enumerate((unit, request, request_unit)):
-            self.cursor[field] = value
+            self.cursor[field] = cute.arch.make_warp_uniform(value)  # which saves registers
 
     @cute.jit
     def _find_request(self, unit: Int32) -> tuple[Int32, Int32]:

@@ -16,12 +16,12 @@ from cute_kernels.primitives.numeric import FP8
 from cute_kernels.primitives.tracing import TraceObject
 
 
-def _load_operand_b(b: cute.Tensor, span: int) -> cute.Tensor:
+def _load_operand_b(b: cute.Tensor, thread: Int32, span: int) -> cute.Tensor:
     """Two MMA steps of Q or P. Every warp reads all of it."""
     rows, per_word = cute.size(b, mode=[0]), 32 // b.element_type.width
     halves = cute.local_tile(cute.recast_tensor(b, Float16), (rows, K_SPAN), (0, span))
     layout_tv = cute.make_layout(((4, 8, CONSUMER_WARPS), (2, 4)), stride=((16, 1, 0), (8, 64)))
-    words = load_matrices(halves, layout_tv, (8, K_SPAN), transpose=False)
+    words = load_matrices(halves, thread, layout_tv, (8, K_SPAN), transpose=False)
     layout = cute.make_layout(
         ((per_word, 2), rows // 8, 2), stride=((1, per_word), 4 * per_word, 2 * per_word)
     )
@@ -42,7 +42,7 @@ def _multiply(result: cute.Tensor, a_words: cute.Tensor, b: cute.Tensor) -> None
 class WarpProducts(TraceObject):
     def __init__(self, config: AttentionConfig, fragments: Fragments, shared: SharedMemory) -> None:
         self.config, self.fragments, self.shared = config, fragments, shared
-        self.operands = CacheOperands(config, shared)
+        self.operands = CacheOperands(config, shared, fragments.thread)
 
     @cute.jit
     def scores(self, slot: Int32) -> cute.Tensor:
@@ -59,7 +59,7 @@ class WarpProducts(TraceObject):
         fp8 = self.config.fp8_scores
         for span in range(self.config.key_width // (2 * K_SPAN if fp8 else K_SPAN)):
             keys = self.operands.fp8_keys(slot, span) if fp8 else self.operands.keys(slot, span)
-            _multiply(scores, keys, _load_operand_b(self.shared.q, span))
+            _multiply(scores, keys, _load_operand_b(self.shared.q, self.fragments.thread, span))
 
     def store_weights(self, weights: cute.Tensor) -> None:
         store_weights(weights, self.fragments, self.shared)
@@ -67,6 +67,6 @@ class WarpProducts(TraceObject):
     def accumulate(self, slot: Int32, output: cute.Tensor, factors: list[Float32]) -> None:
         rescale(output, factors)
         for span in range(self.config.tile_tokens // K_SPAN):
-            weights = _load_operand_b(self.shared.p, span)
+            weights = _load_operand_b(self.shared.p, self.fragments.thread, span)
             for block in range(self.config.value_width // MMA_M):
                 _multiply(m_block(output, block), self.operands.values(slot, span, block), weights)

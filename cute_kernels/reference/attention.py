@@ -44,7 +44,7 @@ def _gather(cache: Tensor, pages: Tensor, tokens: Tensor) -> Tensor:
 
 def _attend(call: Any, q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> tuple[Tensor, Tensor]:
     """`q` is [T, Hq, D], `k` and `v` are [tokens, Hkv, D], and `visible` is [T, tokens]."""
-    scale = q.shape[-1] ** -0.5 if call.softmax_scale is None else scale_value(call.softmax_scale)
+    scale = scale_value(q.shape[-1] ** -0.5 if call.softmax_scale is None else call.softmax_scale)
     grouped = q.double().unflatten(1, (k.shape[1], -1))
     logits = torch.einsum("qhgd,thd->qhgt", grouped, k) * (
         scale * scale_value(call.q_scale) * scale_value(call.k_scale)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cute_kernels.launch.arch import Arch
+from cute_kernels.launch.arch import KIB, Arch
 from cute_kernels.launch.cache import load_kernel
 from cute_kernels.launch.checks import (
     FLOAT_DTYPES,
@@ -20,15 +20,15 @@ from cute_kernels.launch.operator import Operator, Runner
 from cute_kernels.launch.pdl import use_pdl
 from cute_kernels.launch.selection import Selection, choose
 from cute_kernels.reference import wkv as reference
-from cute_kernels.wkv.config import HEAD_SIZE, WkvConfig
+from cute_kernels.wkv.config import HEAD_SIZE, RING_BYTES, WkvConfig
 
 INPUTS = ("r", "w", "k", "v", "a", "b")
 # The longest sequence that each schedule is chosen for.
-MAX_TOKENS = {"step": 1, "short": 3}
+MAX_TOKENS = {"step": 1, "short": 6}
 LAYOUTS = {
-    "step": {"warps": 4, "blocks_per_sm": 1, "row_lanes": 16, "thread_rows": 4},
-    "short": {"warps": 4, "blocks_per_sm": 1, "row_lanes": 8, "thread_rows": 4},
-    "long": {"warps": 8, "blocks_per_sm": 2},
+    "step": {"warps": 4, "blocks_per_sm": 1, "block_rows": 32, "row_lanes": 16},
+    "short": {"warps": 4, "blocks_per_sm": 1, "block_rows": 64, "row_lanes": 8},
+    "long": {"warps": 8, "blocks_per_sm": 2, "block_rows": 64, "shared_bytes": RING_BYTES},
 }
 
 
@@ -98,7 +98,12 @@ class Wkv(Operator):
             return f"it is slower beyond {MAX_TOKENS[name]} tokens" if slower else None
 
         kernel, passed_over = choose(tuple(LAYOUTS), objection, problem.kernel)
-        config = WkvConfig(kernel, problem.dtype, problem.packed, **LAYOUTS[kernel])
+        layout = LAYOUTS[kernel]
+        if kernel == "long" and 2 * problem.heads <= arch.sm_count:
+            # Half a head for each SM, padded so that PDL cannot place two blocks on one.
+            padded = max(RING_BYTES, arch.shared_per_block(2) + KIB)
+            layout = layout | {"blocks_per_sm": 1, "block_rows": 32, "shared_bytes": padded}
+        config = WkvConfig(kernel, problem.dtype, problem.packed, **layout)
         return Selection(kernel, config, passed_over)
 
     def bind(self, call: WkvCall, problem: Any, selection: Selection, arch: Arch) -> Runner:

@@ -90,6 +90,7 @@ KERNELS = {
     "wkv step": (wkv(1, 1), ALL_ARCHS, 96),
     "wkv short": (wkv(1, 2), THREE, 168),
     "wkv long": (wkv(8, 99), ALL_ARCHS, 128),
+    "wkv spread": (wkv(1, 99), ["sm_90", "sm_120"], 255),
     "wkv long fp32": (wkv(8, 99, FP32), THREE, 128),
     "merge": (
         ((ck.merge_attention, meta(2, 4, 128, dtype=BF16), meta(2, 4, dtype=FP32)), {}),

@@ -5,7 +5,6 @@ from typing import Any
 import cutlass
 import cutlass.cute as cute
 from cutlass import Int32
-from cutlass.cute.nvgpu import cpasync
 
 from cute_kernels.attention.arguments import Arguments
 from cute_kernels.attention.config import (
@@ -19,10 +18,9 @@ from cute_kernels.attention.request import Request, locate_tile
 from cute_kernels.attention.schedule import Segment
 from cute_kernels.attention.shared import SharedMemory
 from cute_kernels.attention.warp_products import WarpProducts
-from cute_kernels.dtypes import dtype_bytes
-from cute_kernels.primitives.numeric import divide, in_range
+from cute_kernels.primitives.numeric import in_range
 from cute_kernels.primitives.sync import Ring, arrive_after_async_copies
-from cute_kernels.primitives.tensors import copy_async, vector_at
+from cute_kernels.primitives.tensors import LineCopy, copy_async, vector_at
 from cute_kernels.primitives.tracing import TraceObject
 
 _PRODUCER_WARPS = 2
@@ -38,21 +36,7 @@ class AsyncCopyLoader(TraceObject):
         self.config, self.args, self.shared, self.ring = config, args, shared, ring
         self.thread = cute.arch.thread_idx()[0] - CONSUMER_THREADS
         self.dtype = args.k_cache.element_type
-        self.vector = 16 // dtype_bytes(config.cache_dtype)
-        row_threads = config.swizzle_bytes // 16
-        rows_at_once = _PRODUCER_THREADS // row_threads
-        self.tiled_copy = cute.make_tiled_copy_tv(
-            cute.make_copy_atom(cpasync.CopyG2SOp(), self.dtype, num_bits_per_copy=128),
-            cute.make_layout((rows_at_once, row_threads), stride=(row_threads, 1)),
-            cute.make_layout((1, self.vector)),
-        )
-        first_row = divide(self.thread, row_threads)
-        first_channel = (self.thread & (row_threads - 1)) * self.vector
-        self.rows = [first_row + row for row in range(0, config.tile_tokens, rows_at_once)]
-        self.channels = [
-            first_channel + channel
-            for channel in range(0, config.key_width, row_threads * self.vector)
-        ]
+        self.copy = LineCopy(self.dtype, config.swizzle_bytes, _PRODUCER_THREADS)
 
     @cute.jit
     def load(self, segment: Segment) -> None:
@@ -62,7 +46,7 @@ class AsyncCopyLoader(TraceObject):
     def _load_tile(self, request: Request, number: Int32) -> None:
         args = self.args
         tile = locate_tile(self.config, args, request, number)
-        tokens = [tile.origin + row for row in self.rows]
+        tokens = [tile.origin + row for row in self.copy.rows(self.thread, self.config.tile_tokens)]
         wanted = [(token, (token >= tile.start) & (token < tile.stop)) for token in tokens]
         if self.config.mode == "beams":
             beams = [(token, find_beam(args, request, tile, token, seen)) for token, seen in wanted]
@@ -78,14 +62,12 @@ class AsyncCopyLoader(TraceObject):
         page_size, head_dim, _, page_count = cache.shape
         head = cute.arch.block_idx()[1]
         slot = self.ring.next_empty()
-        target = self.tiled_copy.get_slice(self.thread).partition_D(
-            self.shared.tile(slot, self.dtype)
-        )
-        for row, (token, page) in enumerate(zip(tokens, pages, strict=True)):
-            for column, channel in enumerate(self.channels):
+        rows = self.copy.partition(self.thread, self.shared.tile(slot, self.dtype))
+        for (_, channels), token, page in zip(rows, tokens, pages, strict=True):
+            for channel, target in channels:
                 at = (token & (page_size - 1), channel, head, page)
                 valid = in_range(page, page_count) & (channel < head_dim)
-                copy_async(vector_at(cache, at, self.vector), target[None, row, column], valid)
+                copy_async(vector_at(cache, at, self.copy.vector), target, valid)
         arrive_after_async_copies(self.ring.full(slot))
 
 

@@ -62,9 +62,8 @@ class NewToken(TraceObject):
                 values[slot, channel, head, page] = self.stored[index, VALUE]
 
     @cute.jit
-    def patch_tile(self, part: cutlass.Constexpr, slot: Int32, request: Request) -> None:
+    def patch_tile(self, part: cutlass.Constexpr, slot: Int32, token: Int32) -> None:
         tile = self.shared.tile(slot, storage_type(self.dtype))
-        token = (request.length - 1) & (self.config.tile_tokens - 1)
         for index in cutlass.range_constexpr(len(self.channels)):
             if self.channels[index] < self.args.q.shape[3]:
                 tile[token, self.channels[index]] = self.stored[index, part]

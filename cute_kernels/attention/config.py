@@ -1,6 +1,5 @@
 """Everything that an attention kernel is compiled for. Plain Python: it imports no compiler."""
 
-import itertools
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -15,7 +14,7 @@ WORKSPACE_PER_COUNTER_BYTE = 256
 MAX_MERGED_PIECES = 48
 
 WIDE_ROWS = 64
-BARRIER_BYTES_PER_PART = 24
+BARRIER_BYTES_PER_SLOT = 24
 
 Mode = Literal["single", "drafts", "ragged", "append", "beams"]
 
@@ -40,8 +39,6 @@ class AttentionConfig:
     softcap: bool
     fixed_splits: bool
     native_fp8: bool  # False converts FP8 in software, as SM80 and SM86 must
-    knob: int = 4
-    knob2: int = 8
 
     @property
     def label(self) -> str:
@@ -132,14 +129,12 @@ class AttentionConfig:
         return self.heads_per_block * self.tile_bytes
 
     @property
-    def tile_parts(self) -> list[range]:
-        """A tile's columns, one swizzle span each, in the parts that arrive and are freed apart.
+    def trims_last_tile(self) -> bool:
+        """One TMA box is a whole tile, so the last can slide back to end with the request.
 
-        The wide kernel has room for only two tiles, so it cannot wait for whole ones.
+        What then lies before its page is never read from memory.
         """
-        columns = self.row_bytes // self.swizzle_bytes
-        starts = list(range(0, 8, 8 // self.knob)) if self.wide else [0]
-        return [range(*ends) for ends in itertools.pairwise([*starts, columns])]
+        return self.box_tokens == self.tile_tokens
 
     @property
     def group_regions(self) -> dict[str, int]:
@@ -160,7 +155,7 @@ class AttentionConfig:
     @property
     def shared_bytes(self) -> int:
         groups = self.groups * sum(self.group_regions.values())
-        ring = self.slots * (self.slot_bytes + len(self.tile_parts) * BARRIER_BYTES_PER_PART)
+        ring = self.slots * (self.slot_bytes + BARRIER_BYTES_PER_SLOT)
         return max(ring + groups, self.min_shared_bytes)
 
     def build(self) -> tuple[Any, tuple[Any, ...]]:

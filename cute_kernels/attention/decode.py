@@ -175,7 +175,7 @@ class Consumer(TraceObject):
         slot = self.ring.next_full()
         if const_expr(self.config.mode == "append"):
             if number == request.tiles - 1:
-                self.new_token.patch_tile(KEY, slot, request)
+                self.new_token.patch_tile(KEY, slot, request.length - 1 - tile.origin)
                 self.kernel.publish_operands()
         scores = products.scores(slot)
         if const_expr(not self.config.latent):
@@ -190,7 +190,7 @@ class Consumer(TraceObject):
         self.kernel.clear_unseen_values(self.shared, slot, tile)
         if const_expr(self.config.mode == "append"):
             if number == request.tiles - 1:
-                self.new_token.patch_tile(VALUE, slot, request)
+                self.new_token.patch_tile(VALUE, slot, request.length - 1 - tile.origin)
         self.kernel.publish_operands()
         products.accumulate(slot, self.softmax.output, factors)
         self.ring.release(slot)

@@ -23,60 +23,55 @@ from cute_kernels.attention.operands import as_operand, load_operand_a
 from cute_kernels.attention.paging import prefetch_tables
 from cute_kernels.attention.query import QueryRows
 from cute_kernels.attention.request import Request, locate_tile
-from cute_kernels.attention.roles import sync_consumers
+from cute_kernels.attention.roles import consumer_thread, sync_consumers
 from cute_kernels.attention.schedule import Schedule
 from cute_kernels.attention.shared import SharedMemory
 from cute_kernels.attention.signature import Operands, Settings
-from cute_kernels.attention.softmax import NOTHING_SEEN, rescale, tile_reference
+from cute_kernels.attention.softmax import NOTHING_SEEN, tile_reference
 from cute_kernels.attention.tma import TmaDecode
+from cute_kernels.attention.wide_merge import MERGE_LANES, WideMerger
 from cute_kernels.attention.wide_output import (
     CHUNK_COLUMNS,
-    MERGE_LANES,
     WideFragments,
-    WideMerger,
     WideOutput,
     empty_result,
     make_wide_accumulator,
 )
-from cute_kernels.primitives.numeric import divide, exp2, fma
+from cute_kernels.primitives.numeric import exp2, fma
 from cute_kernels.primitives.sync import (
+    ARRIVALS,
     Ring,
     arrive_once_per_warp,
     init_barrier,
     wait_for_previous_kernel,
 )
-from cute_kernels.primitives.tensors import copy_async, vector_at
+from cute_kernels.primitives.tensors import LineCopy, copy_async, vector_at
 from cute_kernels.primitives.tracing import TraceObject
 from cute_kernels.primitives.warp import reduce_lanes, warp_index
 from cute_kernels.primitives.wgmma import Wgmma
 
 _SCORER, _PRODUCER = 0, 3  # the two warpgroups between them accumulate
 _FACTOR, _REFERENCE, _TOTAL = range(3)
-_COLUMN, _COLUMN_STEPS = 64, 4  # a tile's column, in channels and in MMA steps
-# Channels in one MMA. ptxas refuses a wider one in a kernel launched with 128 registers.
-_QUARTER = 128
 
 
 def _weights_in(config: AttentionConfig, shared: SharedMemory, slot: Int32) -> cute.Tensor:
     """P as (row, token). It replaces the tile's last 64 channels, which are not part of V."""
     tile = shared.tile(slot, shared.q.element_type)
-    return cute.local_tile(
-        tile, (config.rows, config.tile_tokens), (0, config.value_width // _COLUMN)
-    )
+    return cute.local_tile(tile, (config.rows, config.tile_tokens), (0, config.value_width // 64))
 
 
-def _rings(config: AttentionConfig, shared: SharedMemory) -> tuple[Ring, Ring]:
-    """The tiles' parts, and the scored tiles. The second ring has only its full barriers."""
-    parts = config.slots * len(config.tile_parts)
-    return Ring(shared.barriers, parts), Ring(shared.barriers + 2 * parts, config.slots)
+def _halves(accumulator: cute.Tensor) -> list[cute.Tensor]:
+    size = cute.size(accumulator) // 2
+    return [cute.make_tensor(accumulator.iterator + start, size) for start in (0, size)]
 
 
 class Scorer(TraceObject):
     def __init__(self, kernel: TmaDecode, args: Arguments, shared: SharedMemory) -> None:
         config = kernel.config
         self.kernel, self.config, self.args, self.shared = kernel, config, args, shared
-        self.ring, self.relay = _rings(config, shared)
-        self.fragments = WideFragments(config)
+        self.ring = Ring(shared.barriers, config.slots)
+        self.relay = Ring(shared.barriers, config.slots, relay=True)
+        self.fragments = WideFragments(config, consumer_thread())
         self.schedule = Schedule(config, args)
         self.logits = Logits(config, args, self.fragments, shared)
         self.peak, self.reference, self.total = (
@@ -95,16 +90,13 @@ class Scorer(TraceObject):
                 self._score_tile(segment.request, number)
 
     def _stage_queries(self, request: Request) -> None:
-        """Each warp copies its own 16 rows, eight at a time."""
-        shared, fragments = self.shared, self.fragments
-        for index in range(2):
-            row = fragments.row(index)
+        shared = self.shared
+        copy = LineCopy(shared.q.element_type, self.config.swizzle_bytes, CONSUMER_THREADS)
+        for row, channels in copy.partition(self.fragments.thread, shared.q):
             query = shared.row_query[row]
             head = self.args.q[request.index, query, shared.row_head[row], None]
-            for first in range(0, self.config.key_width, 32):
-                channel = first + 8 * fragments.quad_lane
-                target = vector_at(shared.q, (row, channel), 8)
-                copy_async(vector_at(head, channel, 8), target, query < request.queries)
+            for channel, target in channels:
+                copy_async(vector_at(head, channel, copy.vector), target, query < request.queries)
         cute.arch.cp_async_commit_group()
         cute.arch.cp_async_wait_group(0)
         self.kernel.publish_operands()
@@ -112,15 +104,9 @@ class Scorer(TraceObject):
     def _score_tile(self, request: Request, number: Int32) -> None:
         config, shared = self.config, self.shared
         tile = locate_tile(config, self.args, request, number)
-        slot = divide(self.ring.next_full(), len(config.tile_parts))
-        scores = make_wide_accumulator(config.tile_tokens)
+        slot, scores = self.ring.next_full(), make_wide_accumulator(config.tile_tokens)
         keys = Wgmma(shared.tile(slot, shared.q.element_type), OperandMajorMode.K)
-        for columns in config.tile_parts:
-            if columns.start > 0:
-                self.ring.next_full()
-            steps = range(columns.start * _COLUMN_STEPS, columns.stop * _COLUMN_STEPS)
-            keys.start(scores, shared.q, steps, accumulate=False)
-        warpgroup.wait_group(0)
+        keys.multiply(scores, shared.q, accumulate=False)
         self.logits.from_scores(scores, request, tile)
         for row in range(2):
             self._absorb(slot, scores, row)
@@ -162,57 +148,51 @@ class Scorer(TraceObject):
 
 
 class Accumulator(TraceObject):
-    """Takes every other quarter of the channels, so that a tile's first half is freed early."""
-
     def __init__(
-        self, config: AttentionConfig, args: Arguments, shared: SharedMemory, first_quarter: Int32
+        self, config: AttentionConfig, args: Arguments, shared: SharedMemory, half: Int32
     ) -> None:
-        self.config, self.shared = config, shared
-        self.quarters = [first_quarter, first_quarter + 2]
-        self.ring, self.relay = _rings(config, shared)
+        self.config, self.shared, self.half = config, shared, half
+        self.width = config.value_width // 2
+        self.ring = Ring(shared.barriers, config.slots, relay=True)
         self.schedule = Schedule(config, args)
-        self.results = WideOutput(config, args)
+        self.results = WideOutput(config, args, consumer_thread())
 
     @cute.jit
     def run(self) -> None:
+        chunk = self.half * (self.width // CHUNK_COLUMNS)
         while self.schedule.has_work():
             request, first_tile, stop_tile, pieces = self.schedule.next_segment()
-            statistics, first = empty_result(_QUARTER)
-            outputs = [first, empty_result(_QUARTER)[1]]
+            statistics, output = empty_result(self.width)
             for _ in cutlass.range(first_tile, stop_tile, unroll=1):
-                self._add_tile(statistics, outputs)
+                self._add_tile(statistics, output)
             slot = pieces.slot(pieces.mine)
-            for index in cutlass.range_constexpr(2):
-                chunk = self.quarters[index] * (_QUARTER // CHUNK_COLUMNS)
-                if pieces.total > 1:
-                    self.results.write_partial(slot, chunk, statistics, outputs[index])
-                else:
-                    self.results.write(request.index, chunk, statistics, outputs[index])
+            if pieces.total > 1:
+                self.results.write_partial(slot, chunk, statistics, output)
+            else:
+                self.results.write(request.index, chunk, statistics, output)
 
-    def _add_tile(self, statistics: cute.Tensor, outputs: list[cute.Tensor]) -> None:
-        config, shared, dtype = self.config, self.shared, self.shared.q.element_type
-        slot, factors = self.relay.next_full(), []
+    def _add_tile(self, statistics: cute.Tensor, output: cute.Tensor) -> None:
+        config, shared = self.config, self.shared
+        slot = self.ring.next_full()
         for row in range(2):
             given = shared.exchange[self.results.fragments.row(row), None, slot]
             statistics[0, row], statistics[1, row] = given[_REFERENCE], given[_TOTAL]
-            factors.append(given[_FACTOR])
-        thread = self.results.fragments.thread
-        weights = as_operand(
-            load_operand_a(_weights_in(config, shared, slot), thread, False), dtype
-        )
+            output[None, row].store(output[None, row].load() * given[_FACTOR])
+        dtype = shared.q.element_type
+        stored, thread = _weights_in(config, shared, slot), self.results.fragments.thread
+        weights = as_operand(load_operand_a(stored, thread, transpose=False), dtype)
         tile = shared.tile(slot, dtype, transposed=True)
-        for quarter, output in zip(self.quarters, outputs, strict=True):
-            rescale(output, factors)
-            values = cute.local_tile(tile, (_QUARTER, config.tile_tokens), (quarter, 0))
+        warpgroup.fence()
+        # Two MMAs: ptxas refuses one of the full width in a kernel launched with 128 registers.
+        for part, registers in enumerate(_halves(output)):
+            at = (2 * self.half + part, 0)
+            values = cute.local_tile(tile, (self.width // 2, config.tile_tokens), at)
             mma = Wgmma(values, b_major=OperandMajorMode.MN)
-            warpgroup.fence()
             for step in range(weights.shape[2]):
-                mma.issue(output, weights[None, None, step], step, accumulate=True)
-            warpgroup.commit_group()
-        parts = len(config.tile_parts)
-        for part in range(parts):
-            warpgroup.wait_group(1 if part < parts // 2 else 0)
-            self.ring.release(slot * parts + part)
+                mma.issue(registers, weights[None, None, step], step, accumulate=True)
+        warpgroup.commit_group()
+        warpgroup.wait_group(0)
+        self.ring.release(slot)
 
 
 class WideDecode(TmaDecode):
@@ -239,12 +219,12 @@ class WideDecode(TmaDecode):
     def wide_attention(self, args: Arguments, descriptors: Any) -> None:
         config = self.config
         shared = SharedMemory(config)
-        ring, relay = _rings(config, shared)
+        ring, relay = (Ring(shared.barriers, config.slots, relay) for relay in (False, True))
         role = warp_index() >> 2
         if cute.arch.thread_idx()[0] == _PRODUCER * CONSUMER_THREADS:
             ring.init_barriers(self.producer_arrivals, 2 * CONSUMER_WARPS)
             for slot in cutlass.range_constexpr(config.slots):
-                init_barrier(relay.full(slot), CONSUMER_WARPS)
+                init_barrier(relay.full(slot), CONSUMER_WARPS * ARRIVALS)
             self.set_up(descriptors)
         if role == _SCORER:
             QueryRows(config, args, shared).number()

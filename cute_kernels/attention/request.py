@@ -33,6 +33,7 @@ class Tile(NamedTuple):
     start: Int32
     stop: Int32
     beam: Any
+    shift: Any = 0  # how far the origin lies before a multiple of the tile size
 
 
 def _clamp_length(args: Arguments, stored: Int32) -> Int32:
@@ -77,6 +78,9 @@ def locate_tile(config: AttentionConfig, args: Arguments, request: Request, numb
     """The shared tokens come first, then the own tokens of each beam in this block's rows."""
     size = config.tile_tokens
     origin = (divide(request.start, size) + number) * size
+    if config.trims_last_tile:
+        shift = cutlass.max(origin + size - request.length, 0)
+        return Tile(origin - shift, cutlass.max(request.start, origin), request.length, None, shift)
     if config.mode != "beams":
         return Tile(origin, request.start, request.length, None)
 

@@ -47,10 +47,14 @@ class SharedMemory(TraceObject):
         self._group_base = aligned(groups + self._group * group_bytes, 128)
         self.barriers = cute.recast_ptr(groups + config.groups * group_bytes, dtype=Int64)
 
-        self.q = self.operand("q", config.key_width, DTYPES[config.q_operand_dtype])
+        q_dtype = DTYPES[config.q_operand_dtype]
         if config.wide:
+            # Laid out as a cache tile, so that whole lines of a row arrive without bank conflicts.
+            q = cute.recast_ptr(aligned(groups, 1024), cache_swizzle(config), q_dtype)
+            self.q = cute.make_tensor(q, cache_tile_layout(config, q_dtype))
             self.exchange = self._floats("exchange", (config.rows, 3, config.slots))
         else:
+            self.q = self.operand("q", config.key_width, q_dtype)
             self.p = self.operand("p", config.score_tokens, DTYPES[config.operand_dtype])
             self.exchange = self._floats("exchange", (CONSUMER_WARPS, config.rows))
             self.piece_weights = self._floats("piece_weights", (config.rows, MAX_MERGED_PIECES))

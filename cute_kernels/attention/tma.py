@@ -1,6 +1,5 @@
 """The TMA producer: one warp that copies whole boxes of a page."""
 
-import itertools
 from typing import Any, NamedTuple
 
 import cutlass
@@ -47,7 +46,7 @@ def _describe(config: AttentionConfig, cache: cute.Tensor) -> Descriptor:
 
 
 class TmaLoader(TraceObject):
-    """TMA fills what lies outside the cache with zeros: padding channels, and invalid pages."""
+    """TMA fills what lies outside a page with zeros, and invalid pages too."""
 
     def __init__(
         self,
@@ -65,7 +64,7 @@ class TmaLoader(TraceObject):
         """Lane i looks up box i."""
         tile = locate_tile(self.config, self.args, request, number)
         size = self.config.box_tokens
-        token = tile.origin + (cute.arch.lane_idx() & (self.boxes - 1)) * size
+        token = tile.origin + tile.shift + (cute.arch.lane_idx() & (self.boxes - 1)) * size
         return find_page(
             self.args, request, token, (token < tile.stop) & (token + size > tile.start)
         )
@@ -81,24 +80,24 @@ class TmaLoader(TraceObject):
 
     def _load_tile(self, tile: Tile, pages_by_lane: Int32) -> None:
         pages = [cute.arch.shuffle_sync(pages_by_lane, box) for box in range(self.boxes)]
-        config = self.config
-        column_bytes = config.heads_per_block * config.tile_tokens * config.swizzle_bytes
-        for descriptor, columns in itertools.product(self.descriptors, config.tile_parts):
-            part = self.ring.next_empty()
+        for descriptor in self.descriptors:
+            slot = self.ring.next_empty()
             with cute.arch.elect_one():
-                nbytes = len(columns) * column_bytes
-                cute.arch.mbarrier_arrive_and_expect_tx(self.ring.full(part), nbytes)
-            self._copy_boxes(descriptor, part, columns, tile, pages)
+                cute.arch.mbarrier_arrive_and_expect_tx(
+                    self.ring.full(slot), self.config.slot_bytes
+                )
+            self._copy_boxes(descriptor, slot, tile, pages)
 
     def _copy_boxes(
-        self, descriptor: Descriptor, part: Int32, columns: range, tile: Tile, pages: list[Any]
+        self, descriptor: Descriptor, slot: Int32, tile: Tile, pages: list[Any]
     ) -> None:
         """Neighbouring heads take turns, so that their requests reach DRAM together."""
         config, box, cache = self.config, _box(self.config), self.args.k_cache
-        slot = divide(part, len(config.tile_parts))
-        sources = cute.group_modes(cute.flat_divide(descriptor.coordinates, box), 0, 2)
+        coordinates = cute.domain_offset((-tile.shift, 0, 0, 0), descriptor.coordinates)
+        sources = cute.group_modes(cute.flat_divide(coordinates, box), 0, 2)
         for index, page in enumerate(pages):
-            in_page = divide((tile.origin + index * box[0]) & (cache.shape[0] - 1), box[0])
+            token = tile.origin + tile.shift + index * box[0]
+            in_page = divide(token & (cache.shape[0] - 1), box[0])
             for head in range(config.heads_per_block):
                 targets = cute.flat_divide(
                     self.shared.tile(slot, cache.element_type, head=head),
@@ -112,12 +111,12 @@ class TmaLoader(TraceObject):
                     sources,
                 )
                 cache_head = cute.arch.block_idx()[1] * config.heads_per_block + head
-                for column in columns:
+                for column in range(config.key_width // box[1]):
                     cute.copy(
                         descriptor.atom,
                         source[None, in_page, column, cache_head, page],
                         target[None, index, column],
-                        tma_bar_ptr=self.ring.full(part),
+                        tma_bar_ptr=self.ring.full(slot),
                         cache_policy=cutlass.Int64(_EVICT_FIRST),
                     )
 

@@ -66,7 +66,18 @@ def wait_barrier(barrier: cute.Pointer, parity: Int32) -> None:
     ptx(text, None, _address(barrier), parity, pure=False)
 
 
+ARRIVALS = 32 if __import__("os").environ.get("CK_ALL") else 1
+
+
 def arrive_once_per_warp(barrier: cute.Pointer) -> None:
+    if ARRIVALS == 32:
+        ptx(
+            "{.reg .b64 state; mbarrier.arrive.shared.b64 state, [$0];}",
+            None,
+            _address(barrier),
+            pure=False,
+        )
+        return
     cute.arch.sync_warp()
     text = (
         "{.reg .pred p; .reg .b64 state; setp.eq.s32 p, $1, 0;"
@@ -85,8 +96,10 @@ class Ring(TraceObject):
     The DSL's own pipelines need SM90; this one also runs on SM80.
     """
 
-    def __init__(self, barriers: cute.Pointer, slots: int) -> None:
+    def __init__(self, barriers: cute.Pointer, slots: int, relay: bool = False) -> None:
+        """A `relay` is for consumers that wait for other consumers, on a third set of barriers."""
         self.barriers = barriers
+        self.fulls = barriers + 2 * slots if relay else barriers
         self.slots = slots
         # In a register tensor, the position survives dynamic loops.
         self.position = cute.make_rmem_tensor(2, Int32)
@@ -95,10 +108,10 @@ class Ring(TraceObject):
     def init_barriers(self, producer_arrivals: int, consumer_warps: int) -> None:
         for slot in range(self.slots):
             init_barrier(self.full(slot), producer_arrivals)
-            init_barrier(self._empty(slot), consumer_warps)
+            init_barrier(self._empty(slot), consumer_warps * ARRIVALS)
 
     def full(self, slot: Int32) -> cute.Pointer:
-        return self.barriers + slot
+        return self.fulls + slot
 
     def _empty(self, slot: Int32) -> cute.Pointer:
         return self.barriers + self.slots + slot

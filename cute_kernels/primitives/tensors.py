@@ -58,6 +58,32 @@ def copy_async(source: cute.Tensor, target: cute.Tensor, valid: Boolean) -> None
     cute.copy(atom, source, target, pred=predicate)
 
 
+class LineCopy:
+    """Shares out a (row, channel) tile in 16-byte vectors, with adjacent threads along a line."""
+
+    def __init__(self, dtype: Any, line_bytes: int, threads: int) -> None:
+        self.vector, self.line_threads = 128 // dtype.width, line_bytes // 16
+        self.lines = threads // self.line_threads
+        self.tiled = cute.make_tiled_copy_tv(
+            cute.make_copy_atom(cute.nvgpu.cpasync.CopyG2SOp(), dtype, num_bits_per_copy=128),
+            cute.make_layout((self.lines, self.line_threads), stride=(self.line_threads, 1)),
+            cute.make_layout((1, self.vector)),
+        )
+
+    def rows(self, thread: Int32, count: int) -> list[Int32]:
+        return [divide(thread, self.line_threads) + row for row in range(0, count, self.lines)]
+
+    def partition(self, thread: Int32, tile: cute.Tensor) -> list[tuple[Int32, list[Any]]]:
+        """Each of this thread's rows, with the (channel, target) of its vectors there."""
+        targets = self.tiled.get_slice(thread).partition_D(tile)
+        first = (thread & (self.line_threads - 1)) * self.vector
+        channels = range(0, cute.size(tile, mode=[1]), self.line_threads * self.vector)
+        return [
+            (row, [(first + channel, targets[None, i, j]) for j, channel in enumerate(channels)])
+            for i, row in enumerate(self.rows(thread, cute.size(tile, mode=[0])))
+        ]
+
+
 class Scale(NamedTuple):
     """A host float, or a one-element device tensor that replaces it."""
 

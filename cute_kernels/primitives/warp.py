@@ -40,6 +40,18 @@ def reduce_scatter(values: list[Any], op: Callable[[Any, Any], Any], lanes: int,
     return reduce_lanes(values[0], op, lanes, step)
 
 
+def transpose_quad(words: cute.Tensor) -> None:
+    """In each four lanes, lane i's word j trades places with lane j's word i."""
+    for distance, pairs in ((1, ((0, 1), (2, 3))), (2, ((0, 2), (1, 3)))):
+        upper = cute.arch.lane_idx() & distance != 0
+        for low, high in pairs:
+            given = cute.arch.shuffle_sync_bfly(select(upper, words[low], words[high]), distance)
+            words[low], words[high] = (
+                select(upper, given, words[low]),
+                select(upper, words[high], given),
+            )
+
+
 def first_lane(condition: Any) -> tuple[Int32, Any]:
     """The lowest lane where the condition holds, and whether that is this one."""
     lanes = Int32(cute.arch.vote_ballot_sync(condition))
@@ -60,5 +72,5 @@ def inclusive_sum(value: Any, lanes: int = 32) -> Any:
     lane = cute.arch.lane_idx() & (lanes - 1)
     for distance in (1 << level for level in range(lanes.bit_length() - 1)):
         below = cute.arch.shuffle_sync_up(value, distance, mask_and_clamp=0)
-        value += select(lane >= distance, below, 0)
+        value = select(lane >= distance, value + below, value)
     return value

@@ -37,17 +37,11 @@ class Wgmma:
         atom.set(warpgroup.Field.ACCUMULATE, accumulate)
         cute.gemm(atom, c, a, self.b[None, None, step], c)
 
-    def start(
-        self, accumulator: cute.Tensor, a: cute.Tensor, steps: range, accumulate: bool
-    ) -> None:
-        """Some K steps with an A in shared memory, as one group."""
-        fragments = self.tiled.make_fragment_A(self.tiled.get_slice(0).partition_A(a))
-        warpgroup.fence()
-        for step in steps:
-            self.issue(accumulator, fragments[None, None, step], step, accumulate or step > 0)
-        warpgroup.commit_group()
-
     def multiply(self, accumulator: cute.Tensor, a: cute.Tensor, accumulate: bool) -> None:
-        """The whole product, complete on return."""
-        self.start(accumulator, a, range(cute.size(self.b, mode=[2])), accumulate)
+        """The whole product with an A in shared memory, complete on return."""
+        steps = self.tiled.make_fragment_A(self.tiled.get_slice(0).partition_A(a))
+        warpgroup.fence()
+        for step in range(cute.size(steps, mode=[2])):
+            self.issue(accumulator, steps[None, None, step], step, accumulate or step > 0)
+        warpgroup.commit_group()
         warpgroup.wait_group(0)

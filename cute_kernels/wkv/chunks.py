@@ -20,10 +20,10 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
 from cute_kernels.primitives.numeric import LOG2_E, divide, exp2, fma, select
-from cute_kernels.primitives.sync import Ring, arrive_once_per_warp
+from cute_kernels.primitives.sync import ARRIVALS, Ring, arrive_once_per_warp
 from cute_kernels.primitives.tensors import aligned, vector_at
 from cute_kernels.primitives.tracing import TraceObject
-from cute_kernels.primitives.vectors import Run, Stored
+from cute_kernels.primitives.vectors import Run, Stored, copy_if
 from cute_kernels.primitives.warp import fresh_thread_index, inclusive_sum, warp_index
 from cute_kernels.wkv import products
 from cute_kernels.wkv.config import (
@@ -35,10 +35,10 @@ from cute_kernels.wkv.config import (
     WkvConfig,
 )
 from cute_kernels.wkv.decay import EXPM1_RANGE, expm1, log_decay
-from cute_kernels.wkv.products import WARP_ROWS, add_product, column_block, transposed
+from cute_kernels.wkv.products import TILE, WARP_ROWS, add_product, column_block, transposed
 from cute_kernels.wkv.schedules import Schedule, Sequence, W
 
-_WARPS = HEAD_SIZE // WARP_ROWS  # in each role
+_PREPARERS = 4  # warps
 _CHANNELS = 8  # that one thread prepares, of one token
 
 
@@ -68,12 +68,10 @@ def _keep_lower(matrix: cute.Tensor, diagonal: Int32) -> None:
 
 
 class Preparer(TraceObject):
-    def __init__(self, sequence: Sequence) -> None:
-        self.sequence = sequence
-        self.thread = fresh_thread_index() & (32 * _WARPS - 1)
-        self.warp = warp_index() - _WARPS
-        self.token = self.thread & (CHUNK - 1)
-        self.channel = divide(self.thread, CHUNK) * _CHANNELS
+    def __init__(self, sequence: Sequence, warp: Int32) -> None:
+        self.sequence, self.warp, self.lane = sequence, warp, fresh_thread_index() & 31
+        self.token = self.lane & (CHUNK - 1)
+        self.channel = divide(32 * warp + self.lane, CHUNK) * _CHANNELS
 
     def load(self, first: Int32) -> list[Stored]:
         token = cutlass.min(first + self.token, self.sequence.length - 1)
@@ -141,13 +139,13 @@ class Preparer(TraceObject):
             column.append(total)
         cute.arch.sync_warp()
         # Both halves of the warp hold every column, and each stores half of the rows.
-        odd = self.thread >= CHUNK
+        odd = self.lane >= CHUNK
         for row in range(0, CHUNK, 2):
             matrix[row + Int32(odd), self.token] = select(odd, column[row + 1], column[row])
 
     def _exponentiate_decay(self, slot: Int32) -> None:
         """Near 1 it must be rounded right, since its errors add up over a long sequence."""
-        decay, channel = _region(slot, "decay"), self.thread & (HEAD_SIZE - 1)
+        decay, channel = _region(slot, "decay"), (self.warp >> 1) * 32 + self.lane
         x = decay[0, channel]
         decay[0, channel] = select(x > -EXPM1_RANGE, 1.0 + expm1(x), exp2(x * LOG2_E))
 
@@ -158,21 +156,21 @@ class Preparer(TraceObject):
         loads_early = loaded[0].dtype.width == 16  # fp32 would crowd out the MMAs' registers
         if cutlass.const_expr(loads_early):
             self._reload(loaded, first + CHUNK)
-        cute.arch.barrier(barrier_id=1, number_of_threads=32 * _WARPS)
+        cute.arch.barrier(barrier_id=1, number_of_threads=32 * _PREPARERS)
         self._store_overlaps(slot)
         if cutlass.const_expr(not loads_early):
             self._reload(loaded, first + CHUNK)
         if self.warp == 0:
             self._invert(slot)
-        elif self.warp >= _WARPS - HEAD_SIZE // 32:
+        elif self.warp & 1 == 1:
             self._exponentiate_decay(slot)
 
 
 class StateHolder(TraceObject):
     """Rows of the state never mix, so each warp advances its own sixteen."""
 
-    def __init__(self, sequence: Sequence) -> None:
-        self.sequence, self.ring, self.warp = sequence, _ring(), warp_index()
+    def __init__(self, sequence: Sequence, warp: Int32) -> None:
+        self.sequence, self.ring, self.warp = sequence, _ring(), warp
         self.exact_values = sequence.y.element_type.width == 16
 
     def _advance(self, state: cute.Tensor, first: Int32) -> None:
@@ -182,10 +180,10 @@ class StateHolder(TraceObject):
         add_product(reads, state, _region(slot, "readers"))
         values = products.load(_square(transposed(_region(slot, "values")), self.warp, 0))
         with_keys = cute.local_tile(overlaps, (2 * CHUNK, CHUNK), (0, 1))
-        add_product(reads, values, with_keys, self.exact_values)
+        add_product(reads, values, with_keys, self.exact_values, lower_b=True)
         mixed, y = products.zeros(CHUNK), column_block(reads, CHUNK, 1)
-        add_product(mixed, column_block(reads, CHUNK, 0), _square(overlaps, 0, 0))
-        add_product(y, mixed, _square(overlaps, 1, 0))
+        add_product(mixed, column_block(reads, CHUNK, 0), _square(overlaps, 0, 0), lower_b=True)
+        add_product(y, mixed, _square(overlaps, 1, 0), lower_b=True)
         self._report(y, first)
         cute.arch.sync_warp()  # keeps ptxas from hoisting the loads below, and spilling
 
@@ -202,9 +200,15 @@ class StateHolder(TraceObject):
         self.ring.release(slot)
 
     def _report(self, y: cute.Tensor, first: Int32) -> None:
-        for (pair, row, column), element in itertools.product(products.pairs(y), range(2)):
-            token = first + column + element
-            self.sequence.report(token, self.warp * WARP_ROWS + row, pair[element])
+        _, row, column = next(products.pairs(y))
+        target = cute.domain_offset((first + column, self.warp * WARP_ROWS + row), self.sequence.y)
+        left = self.sequence.length - first - column
+        for element, across in itertools.product(range(2), range(CHUNK // TILE)):
+            token, values = element + TILE * across, y[element, None, across].load()
+            narrow = cute.make_rmem_tensor(2, target.element_type)
+            narrow.store(values.to(target.element_type))
+            rows = cute.make_tensor(target[token, None].iterator, cute.make_layout(2, stride=TILE))
+            copy_if(token < left, narrow, rows)
 
     @cute.jit
     def run(self, head: cute.Tensor) -> None:
@@ -219,22 +223,31 @@ class StateHolder(TraceObject):
 
 
 class LongSchedule(Schedule):
+    """Warp w runs on the SM's scheduler w % 4.
+
+    A block with a whole head puts a warp of each role on every scheduler. One with half a head
+    gives its two state holders a scheduler each, and the preparers the other two.
+    """
+
     def __init__(self, config: WkvConfig, first_row: Int32) -> None:
+        self.holders, self.first_row = config.block_rows // WARP_ROWS, first_row
         self._init_barriers()
 
     @cute.jit
     def _init_barriers(self) -> None:
         if cute.arch.thread_idx()[0] == 0:
-            _ring().init_barriers(_WARPS, _WARPS)
+            _ring().init_barriers(_PREPARERS * ARRIVALS, self.holders)
         cute.arch.sync_threads()
 
     @cute.jit
     def run(self, state: cute.Tensor, sequence: Sequence) -> None:
-        if warp_index() < _WARPS:
-            StateHolder(sequence).run(state)
-        else:
-            ring, loaded = _ring(), Preparer(sequence).load(Int32(0))
+        warp, holders = warp_index(), self.holders
+        if warp < holders:
+            StateHolder(sequence, divide(self.first_row, WARP_ROWS) + warp).run(state)
+        elif warp & holders != 0:
+            number = (warp & (holders - 1)) + divide(warp, 2 * holders) * holders
+            ring, loaded = _ring(), Preparer(sequence, number).load(Int32(0))
             for first in cutlass.range(0, sequence.length, CHUNK, unroll=1):
                 slot = ring.next_empty()
-                Preparer(sequence).prepare(slot, loaded, first)
+                Preparer(sequence, number).prepare(slot, loaded, first)
                 arrive_once_per_warp(ring.full(slot))

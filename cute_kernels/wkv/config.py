@@ -15,6 +15,7 @@ CHUNK_REGIONS = {
     "decay": (1, HEAD_SIZE, HEAD_SIZE),
 }
 CHUNK_FLOATS = sum(rows * stride for rows, _, stride in CHUNK_REGIONS.values())
+RING_BYTES = CHUNK_SLOTS * (4 * CHUNK_FLOATS + 16)  # each slot has two barriers
 
 
 @dataclass(frozen=True)
@@ -24,22 +25,17 @@ class WkvConfig:
     packed: bool
     warps: int
     blocks_per_sm: int  # at least; without it, ptxas spills to reach an occupancy of its choosing
-    row_lanes: int = 0  # lanes that share a row of the state, in "step" and "short"
-    thread_rows: int = 0
+    block_rows: int  # of a head's state
+    row_lanes: int = 0  # lanes that share a row, in "step" and "short"
+    shared_bytes: int = 0
 
     @property
     def label(self) -> str:
-        return f"wkv_{self.kernel}_{self.dtype}"
+        return f"wkv_{self.kernel}_{self.dtype}_r{self.block_rows}"
 
     @property
-    def block_rows(self) -> int:
-        if self.kernel == "long":
-            return HEAD_SIZE
-        return self.warps * 32 // self.row_lanes * self.thread_rows
-
-    @property
-    def shared_bytes(self) -> int:
-        return CHUNK_SLOTS * (4 * CHUNK_FLOATS + 16) if self.kernel == "long" else 0
+    def thread_rows(self) -> int:
+        return self.block_rows * self.row_lanes // (32 * self.warps)
 
     def build(self) -> tuple[Any, tuple[Any, ...]]:
         from cute_kernels.wkv.kernel import Wkv

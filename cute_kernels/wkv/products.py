@@ -69,15 +69,25 @@ def _split(values: list[Float32], layout: cute.Layout) -> list[cute.Tensor]:
     ]
 
 
-def add_product(result: cute.Tensor, a: cute.Tensor, b: cute.Tensor, exact_a: bool = False) -> None:
-    """result += a bᵀ, with b in shared memory. An `exact_a` fits TF32, as 16-bit floats do."""
-    mma, tiles = cute.make_tiled_mma(warp.MmaTF32Op((WARP_ROWS, TILE, TILE))), result.shape[2]
-    c = cute.make_tensor(result.iterator, cute.make_layout(((2, 2), 1, tiles)))
-    for step in range(a.shape[2]):
-        some_b = load(cute.local_tile(b, (TILE * tiles, TILE), (0, step)))
+def add_product(
+    result: cute.Tensor,
+    a: cute.Tensor,
+    b: cute.Tensor,
+    exact_a: bool = False,
+    lower_b: bool = False,
+) -> None:
+    """result += a bᵀ, with b in shared memory.
+
+    An `exact_a` fits TF32, as 16-bit floats do. A `lower_b` is a stack of lower triangular squares.
+    """
+    mma, steps = cute.make_tiled_mma(warp.MmaTF32Op((WARP_ROWS, TILE, TILE))), a.shape[2]
+    for step in range(steps):
+        tiles = [i for i in range(result.shape[2]) if not lower_b or i % steps >= step]
         a_values = [a[element, down, step] for element in range(2) for down in range(2)]
-        a_high, a_low = _split(a_values, cute.make_layout(((2, 2), 1, 1)))
-        b_values = [some_b[index] for index in range(2 * tiles)]
-        b_high, b_low = _split(b_values, cute.make_layout((2, tiles, 1)))
-        for left, right in [(a_low, b_high)] * (not exact_a) + [(a_high, b_low), (a_high, b_high)]:
-            cute.gemm(mma, c, left, right, c)
+        a_terms = _split(a_values, cute.make_layout(((2, 2), 1, 1)))
+        b_pairs = [load(cute.local_tile(b, (TILE, TILE), (tile, step))) for tile in tiles]
+        b_terms = [_split([pair[0], pair[1]], cute.make_layout((2, 1, 1))) for pair in b_pairs]
+        for left, right in [(1, 0)] * (not exact_a) + [(0, 1), (0, 0)]:
+            for tile, terms in zip(tiles, b_terms, strict=True):
+                c = cute.make_tensor(result.iterator + 4 * tile, cute.make_layout(((2, 2), 1, 1)))
+                cute.gemm(mma, c, a_terms[left], terms[right], c)

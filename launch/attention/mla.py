@@ -94,9 +94,9 @@ class Mla(Attention):
             check_scale(name, getattr(call, name), q.device)
         check_splitting(call)
         check_out(call, (_out_dtype(q),), (*q.shape[:-1], VALUE_WIDTH))
-        if call.out is not None and row_alignment(call.out) < 4:
+        if call.out is not None and row_alignment(call.out) < 16:
             refuse(
-                "out", "a misaligned view", "an address and strides that are multiples of 4 bytes"
+                "out", "a misaligned view", "an address and strides that are multiples of 16 bytes"
             )
         return Problem(
             mode="drafts" if q.ndim == 4 else "single",

@@ -122,7 +122,7 @@ def select_attention(problem: Problem, arch: Arch) -> Selection:
     )
     width = -(-problem.head_dim // 64) * 64
     rows = _rows(problem, width)
-    narrow = width * dtype_bytes(problem.cache_dtype) <= 128 and rows == ROW_BUCKETS[0]
+    narrow = width * dtype_bytes(problem.cache_dtype) <= 64 and rows == ROW_BUCKETS[0]
     tile_tokens = 128 if kernel == "hopper" and narrow and problem.split_size is None else 64
     groups = _heads_per_block(problem, width, rows) if kernel == "hopper" else 1
     tiles = Tiles(width, width, rows, tile_tokens, groups)

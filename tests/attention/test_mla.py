@@ -147,9 +147,10 @@ def test_a_graph_captured_with_short_lengths_replays_with_long_ones(kernel, head
         ("kv_cache", lambda cache: cache.unflatten(1, (2, 32))),
         ("softmax_scale", lambda _: None),
         ("seq_lens", lambda lengths: lengths.long()),
+        ("out", lambda _: torch.empty(1, 16, 520, dtype=BF16)[..., 2:514]),
     ],
 )
 def test_bad_arguments(name, change):
     problem = make_mla_problem("cpu", [70], 16)
     with pytest.raises((TypeError, ValueError), match=f"^{name}.*accepted"):
-        ck.mla_decode(**problem | {name: change(problem[name])})
+        ck.mla_decode(**problem | {name: change(problem.get(name))})

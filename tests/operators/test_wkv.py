@@ -79,6 +79,13 @@ def test_4096_steps_with_w_at_both_extremes(kernel, heads):
 
 
 @every_kernel
+def test_a_state_that_only_decays_keeps_its_relative_precision(device, kernel):
+    inputs = torch.zeros(6, 1, 70, 64, device=device)
+    inputs[0], inputs[1] = 1, 30  # the fastest decay
+    check(torch.randn(1, 1, 64, 64, device=device), inputs, kernel=kernel)
+
+
+@every_kernel
 def test_packed_sequences_in_a_strided_pool(device, kernel):
     rng = random.Random(kernel)
     for _ in range(16 if device == "cuda" else 2):

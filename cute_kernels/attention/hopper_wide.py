@@ -39,9 +39,8 @@ from cute_kernels.attention.wide_output import (
 )
 from cute_kernels.primitives.numeric import exp2, fma
 from cute_kernels.primitives.sync import (
-    ARRIVALS,
     Ring,
-    arrive_once_per_warp,
+    arrive,
     init_barrier,
     wait_for_previous_kernel,
 )
@@ -114,7 +113,7 @@ class Scorer(TraceObject):
         sync_consumers(config)  # every warp has finished with the channels that P replaces
         self._store_weights(scores, _weights_in(config, shared, slot))
         cute.arch.fence_proxy("async.shared", space="cta")
-        arrive_once_per_warp(self.relay.full(slot))
+        arrive(self.relay.full(slot))
 
     def _absorb(self, slot: Int32, logits: cute.Tensor, row: int) -> None:
         tokens = range(self.fragments.tokens)
@@ -224,7 +223,7 @@ class WideDecode(TmaDecode):
         if cute.arch.thread_idx()[0] == _PRODUCER * CONSUMER_THREADS:
             ring.init_barriers(self.producer_arrivals, 2 * CONSUMER_WARPS)
             for slot in cutlass.range_constexpr(config.slots):
-                init_barrier(relay.full(slot), CONSUMER_WARPS * ARRIVALS)
+                init_barrier(relay.full(slot), CONSUMER_THREADS)
             self.set_up(descriptors)
         if role == _SCORER:
             QueryRows(config, args, shared).number()

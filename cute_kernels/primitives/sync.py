@@ -66,24 +66,10 @@ def wait_barrier(barrier: cute.Pointer, parity: Int32) -> None:
     ptx(text, None, _address(barrier), parity, pure=False)
 
 
-ARRIVALS = 32 if __import__("os").environ.get("CK_ALL") else 1
-
-
-def arrive_once_per_warp(barrier: cute.Pointer) -> None:
-    if ARRIVALS == 32:
-        ptx(
-            "{.reg .b64 state; mbarrier.arrive.shared.b64 state, [$0];}",
-            None,
-            _address(barrier),
-            pure=False,
-        )
-        return
-    cute.arch.sync_warp()
-    text = (
-        "{.reg .pred p; .reg .b64 state; setp.eq.s32 p, $1, 0;"
-        " @p mbarrier.arrive.shared.b64 state, [$0];}"
-    )
-    ptx(text, None, _address(barrier), cute.arch.lane_idx(), pure=False)
+def arrive(barrier: cute.Pointer) -> None:
+    """Every lane arrives. One for each warp is no faster, and racecheck cannot follow it."""
+    text = "{.reg .b64 state; mbarrier.arrive.shared.b64 state, [$0];}"
+    ptx(text, None, _address(barrier), pure=False)
 
 
 def arrive_after_async_copies(barrier: cute.Pointer) -> None:
@@ -108,7 +94,7 @@ class Ring(TraceObject):
     def init_barriers(self, producer_arrivals: int, consumer_warps: int) -> None:
         for slot in range(self.slots):
             init_barrier(self.full(slot), producer_arrivals)
-            init_barrier(self._empty(slot), consumer_warps * ARRIVALS)
+            init_barrier(self._empty(slot), 32 * consumer_warps)
 
     def full(self, slot: Int32) -> cute.Pointer:
         return self.fulls + slot
@@ -136,4 +122,4 @@ class Ring(TraceObject):
         return slot
 
     def release(self, slot: Int32) -> None:
-        arrive_once_per_warp(self._empty(slot))
+        arrive(self._empty(slot))

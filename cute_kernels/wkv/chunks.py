@@ -20,7 +20,7 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
 from cute_kernels.primitives.numeric import LOG2_E, divide, exp2, fma, select
-from cute_kernels.primitives.sync import ARRIVALS, Ring, arrive_once_per_warp
+from cute_kernels.primitives.sync import Ring, arrive
 from cute_kernels.primitives.tensors import aligned, vector_at
 from cute_kernels.primitives.tracing import TraceObject
 from cute_kernels.primitives.vectors import Run, Stored, copy_if
@@ -236,7 +236,7 @@ class LongSchedule(Schedule):
     @cute.jit
     def _init_barriers(self) -> None:
         if cute.arch.thread_idx()[0] == 0:
-            _ring().init_barriers(_PREPARERS * ARRIVALS, self.holders)
+            _ring().init_barriers(32 * _PREPARERS, self.holders)
         cute.arch.sync_threads()
 
     @cute.jit
@@ -250,4 +250,4 @@ class LongSchedule(Schedule):
             for first in cutlass.range(0, sequence.length, CHUNK, unroll=1):
                 slot = ring.next_empty()
                 Preparer(sequence, number).prepare(slot, loaded, first)
-                arrive_once_per_warp(ring.full(slot))
+                arrive(ring.full(slot))

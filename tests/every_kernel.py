@@ -8,6 +8,7 @@ import sys
 import torch
 
 import cute_kernels as ck
+from perf.wkv import model_like_inputs
 from tests.attention import problems as p
 from tests.calls import NAMES, example
 
@@ -35,10 +36,16 @@ def with_options(name, **options):
     op(**call | options)
 
 
+def prefill(heads):
+    inputs = model_like_inputs((1, 55), heads, p.FP16, "cuda")
+    ck.rwkv7_wkv(torch.zeros(1, heads, 64, 64, device="cuda"), *inputs)
+
+
 def launches():
     yield from (lambda make=make: attend_with_wild_data(make()) for make in attention_problems())
     yield from (lambda name=name: with_options(name) for name in NAMES)
-    yield from (lambda k=k: with_options("rwkv7_wkv", kernel=k) for k in ("step", "short"))
+    yield from (lambda k=k: with_options("rwkv7_wkv", kernel=k) for k in ("step", "long"))
+    yield from (lambda heads=heads: prefill(heads) for heads in (2, 96))
     yield from (lambda n=n: ck.rms_norm(torch.ones(3, n, device="cuda")) for n in (4097, 40000))
 
 

@@ -9,14 +9,19 @@ import pytest
 import torch
 
 from tests.attention.problems import (
+    AMPERE,
     BF16,
+    CPU,
     FP8,
     FP16,
+    HOPPER,
     INT8,
+    SM120,
     as_append,
     check,
     device_of,
     make_beam_problem,
+    make_mla_problem,
     make_problem,
     rope_table,
 )
@@ -42,12 +47,15 @@ def static_choices(rng, backend, seed):
     )
 
 
-def random_problem(rng, backend, mode, width, queries, **options):
-    device = device_of(backend)
-    lengths = [
+def random_lengths(rng):
+    return [
         rng.choice([0, 1, 64, 128, *rng.sample(range(300), 3), rng.randrange(2500)])
         for _ in range(rng.randint(1, 5))
     ]
+
+
+def random_problem(rng, backend, mode, width, queries, **options):
+    device, lengths = device_of(backend), random_lengths(rng)
     head_dim = width - rng.randrange(0, 48, 16 // options["cache_dtype"].itemsize)
     kv_heads = rng.choice([1, 2, 3])
     options |= dict(
@@ -107,3 +115,16 @@ def test_hopper(seed):
 @pytest.mark.parametrize("seed", range(6))
 def test_ampere(tiles, seed):
     sweep(tiles, seed + TILES.index(tiles), calls=16)
+
+
+@pytest.mark.parametrize("backend", [CPU, HOPPER, SM120, AMPERE])
+@pytest.mark.parametrize("seed", range(4))
+def test_mla(backend, seed):
+    rng = random.Random(f"{backend} {seed}")
+    dtypes = [(FP16, FP16), (FP8, FP8), (FP16, FP8), (BF16, BF16)][seed]
+    options = dict(page_size=2 ** rng.randint(3, 8), split_size=rng.choice([None, None, 512]))
+    for _ in range(1 if backend == "cpu" else 18):
+        heads = rng.randint(33, 128) if seed < 2 else rng.randint(9, 16)
+        options["drafts"] = rng.randint(1, 3) if seed == 0 else None
+        options |= dict(q_scale=rng.uniform(0.5, 2), kv_scale=rng.uniform(0.5, 1))
+        check(make_mla_problem(backend, random_lengths(rng), heads, *dtypes, **options))

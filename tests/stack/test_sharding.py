@@ -1,4 +1,5 @@
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -32,6 +33,18 @@ def test_merged_shards_equal_the_whole(device, dtype, start):
         for b in range(3):
             assert_accurate(out[b].cpu(), exact[b, :, start:])
         torch.testing.assert_close(lse.cpu(), exact_lse.float())
+
+
+@pytest.mark.parametrize("start", [0, 3])
+def test_sweep(device, start):
+    rng = random.Random(start)
+    for _ in range(48):
+        shape = [rng.randint(1, 9) for _ in range(3)]
+        outs = torch.randn(*shape, 8 * rng.randint(1, 64), device=device).bfloat16()[..., start:]
+        lses = torch.randn(shape, device=device) * rng.choice([1, 50])
+        out, lse = ck.merge_attention(outs, lses)
+        assert_accurate(out, (lses.double().softmax(0)[..., None] * outs).sum(0))
+        torch.testing.assert_close(lse, lses.double().logsumexp(0).float())
 
 
 @pytest.mark.parametrize(

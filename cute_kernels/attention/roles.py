@@ -31,4 +31,6 @@ def row_tile(config: AttentionConfig) -> Int32:
 
 def sync_consumers(config: AttentionConfig) -> None:
     """A barrier over this thread's warpgroup."""
-    cute.arch.barrier(barrier_id=1 + consumer_group(config), number_of_threads=CONSUMER_THREADS)
+    frugal = config.crowded and config.groups > 1  # no register is left to hold the barrier's id
+    group = fresh_thread_index() >> 7 if frugal else consumer_group(config)
+    cute.arch.barrier(barrier_id=1 + group, number_of_threads=CONSUMER_THREADS)

@@ -15,7 +15,7 @@ demo: $(VENV)/.installed
 	$(PYTHON) -m cute_kernels demo
 
 test: $(VENV)/.installed
-	$(PYTHON) -m pytest -q -n auto --maxprocesses 12 -rfE
+	$(PYTHON) -m pytest -q -n auto --maxprocesses 12 --dist loadgroup -rfE
 
 lint: $(VENV)/.installed
 	$(PYTHON) -m ruff check .

@@ -10,6 +10,10 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an SM90 GPU")
 
 
+def pytest_runtest_teardown():
+    torch.cuda.empty_cache()  # the workers share one GPU
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

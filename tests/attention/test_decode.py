@@ -171,6 +171,7 @@ def test_any_stride_on_an_axis_of_size_one(backend):
 
 
 @pytest.mark.parametrize("cache_dtype", [FP8, BF16])
+@pytest.mark.xdist_group("huge")  # one at a time, to fit the GPU's memory
 def test_pages_past_2_to_the_32(kernel, cache_dtype):
     problem = make_problem(kernel, [100], cache_dtype=cache_dtype)
     expected, page = ck.xqa_decode(**problem), problem["k_cache"][0]

@@ -104,6 +104,7 @@ def test_edge_values(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(175000, 12288), (2**15 + 1, 2**17)])
+@pytest.mark.xdist_group("huge")  # one at a time, to fit the GPU's memory
 def test_the_last_row_of_a_huge_tensor(shape):
     x = torch.empty(shape, dtype=FP16, device="cuda")
     last = x[-1].normal_().clone()

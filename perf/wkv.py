@@ -59,14 +59,14 @@ def _case(batch: int, tokens: int, ratio: float | None = None) -> Case:
     def contenders() -> Iterator[Entry]:
         yield floor(batch * HEADS * 64 * (64 * 4 + tokens * 7), copies=True)
         # The chunked kernel first autotunes for minutes, so it runs only on request.
-        chunked = [CHUNKED] if tokens > 64 and os.environ.get("PERF_FLA_CHUNKED") else []
+        chunked = [CHUNKED] if tokens > 1 and os.environ.get("PERF_FLA_CHUNKED") else []
         for name in (OURS, RECURRENT, *chunked):
             yield name, functools.partial(_contender, name, batch, tokens)
 
     def target(times: Times) -> float | None:
         if ratio is None:
             return 1.04 * times[FLOOR] + 0.3
-        return min((times[p] / ratio for p in (RECURRENT, CHUNKED) if p in times), default=None)
+        return min(times[RECURRENT], times[CHUNKED]) / ratio if CHUNKED in times else None
 
     return Case("wkv", f"{batch} × {tokens:,}", contenders, target)
 

@@ -146,7 +146,6 @@ class TmaDecode(Decode):
         config = self.config
         if (tile.origin < tile.start) | (tile.origin + config.tile_tokens > tile.stop):
             # The swizzle moves chunks within a row only, so whole rows are cleared without it.
-            # MLA's two groups share a tile and each clears it, so the later only rewrites zeros.
             words = shared.unswizzled_tile(slot, Uint32)
             zeros = cute.make_rmem_tensor(4, Uint32)
             zeros.fill(0)

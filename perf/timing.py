@@ -1,7 +1,6 @@
 """Timing: CUDA graphs of back-to-back calls that keep the L2 cold."""
 
 import itertools
-import statistics
 import time
 from collections.abc import Callable, Sequence
 
@@ -54,7 +53,3 @@ def time_host(calls: Sequence[Callable[[], object]]) -> list[float]:
             calls[0]()
         samples.append((time.perf_counter() - started) * 1e6 / HOST_CALLS)
     return samples[1:]
-
-
-def median_time(calls: Sequence[Callable[[], object]]) -> float:
-    return statistics.median(time_calls(calls))

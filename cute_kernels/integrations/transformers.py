@@ -12,6 +12,7 @@ from transformers.masking_utils import sdpa_mask
 
 import cute_kernels as ck
 from cute_kernels.integrations._paged_cache import PagedLayer, Sequences
+from cute_kernels.launch.attention.checks import check_head_size
 from cute_kernels.launch.checks import FP8, HALF_DTYPES, check_dtype, check_integer, refuse
 
 __all__ = ["enable"]
@@ -50,12 +51,8 @@ def _check_model(model: Any, cache_dtype: torch.dtype | None) -> None:
         refuse(f"{name}'s model type", repr(model_type), ", ".join(_MODEL_TYPES))
     check_dtype(f"{name}'s dtype", model.dtype, HALF_DTYPES)
     check_dtype("cache_dtype", cache_dtype or model.dtype, (model.dtype, FP8))
-    head_dim, multiple = (
-        model.base_model.layers[0].self_attn.head_dim,
-        16 if cache_dtype == FP8 else 8,
-    )
-    if head_dim % multiple or head_dim > 256:
-        refuse(f"{name}'s head size", head_dim, f"a multiple of {multiple} up to 256")
+    head_dim = model.base_model.layers[0].self_attn.head_dim
+    check_head_size(f"{name}'s head size", head_dim, cache_dtype or model.dtype)
     if len({parameter.device for parameter in model.parameters()}) > 1:
         refuse(name, "spread over several devices", "a model on one device")
 

@@ -47,6 +47,13 @@ def check_cache_memory(name: str, cache: torch.Tensor, page_size: int) -> None:
         refuse(name, came, "an address and strides that are multiples of 16 bytes")
 
 
+def check_head_size(name: str, head_dim: int, cache_dtype: torch.dtype) -> None:
+    multiple = 16 // cache_dtype.itemsize
+    if not 0 < head_dim <= MAX_HEAD_DIM or head_dim % multiple:
+        accepted = f"a multiple of {multiple} up to {MAX_HEAD_DIM} with a {cache_dtype} cache"
+        refuse(name, head_dim, accepted)
+
+
 def _check_caches(call: AttentionCall, name: str) -> int:
     """Returns the page size."""
     q, head_dim = call.q, call.q.shape[-1]
@@ -55,12 +62,7 @@ def _check_caches(call: AttentionCall, name: str) -> int:
     dtypes, shape = (q.dtype, *BYTE_DTYPES), ("pages", *middle, head_dim)
     check_tensor("k_cache", call.k_cache, dtypes, shape, device=q.device)
     check_tensor("v_cache", call.v_cache, [call.k_cache.dtype], call.k_cache.shape, device=q.device)
-    multiple = 16 // call.k_cache.element_size()
-    if not 0 < head_dim <= MAX_HEAD_DIM or head_dim % multiple:
-        accepted = (
-            f"a multiple of {multiple} up to {MAX_HEAD_DIM} with a {call.k_cache.dtype} cache"
-        )
-        refuse(f"{name}'s head size", head_dim, accepted)
+    check_head_size(f"{name}'s head size", head_dim, call.k_cache.dtype)
     page_size = call.k_cache.shape[1 + middle.index("P")]
     check_cache_memory("k_cache", call.k_cache, page_size)
     check_cache_memory("v_cache", call.v_cache, page_size)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from cute_kernels.launch.attention.checks import check_head_size
 from cute_kernels.launch.checks import FP8, refuse
 
 DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -98,9 +99,7 @@ def _attention(config: dict[str, Any], serving: Serving, dtype: torch.dtype) -> 
         return
 
     head_dim = _count(config, "head_dim", config["hidden_size"] // config["num_attention_heads"])
-    multiple = 16 if FP8 in caches else 8
-    if head_dim % multiple or head_dim > 256:
-        refuse("the field head_dim", head_dim, f"a multiple of {multiple} up to 256")
+    check_head_size("the field head_dim", head_dim, FP8 if FP8 in caches else dtype)
     softcap = config.get("attn_logit_softcapping")
     if softcap is not None and (type(softcap) not in (int, float) or not softcap >= 0):
         refuse("the field attn_logit_softcapping", repr(softcap), "null or a positive number")

@@ -10,6 +10,8 @@ from cute_kernels.primitives.ptx import ptx
 
 LOG2_E = 1.4426950408889634
 LOWEST_KEY = -(2**31)
+# A softmax's first peak. Finite, so that a row of masked logits never computes inf - inf.
+NOTHING_SEEN = -3.0e38
 FP8 = cutlass.Float8E4M3FN
 DTYPES = {
     "float16": cutlass.Float16,

@@ -10,7 +10,15 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
-from cute_kernels.primitives.numeric import DTYPES, LOG2_E, divide, exp2, reciprocal_or_zero, select
+from cute_kernels.primitives.numeric import (
+    DTYPES,
+    LOG2_E,
+    NOTHING_SEEN,
+    divide,
+    exp2,
+    reciprocal_or_zero,
+    select,
+)
 from cute_kernels.primitives.sync import wait_for_previous_kernel
 from cute_kernels.primitives.tensors import fake_tensor, row_at
 from cute_kernels.primitives.vectors import Run
@@ -64,7 +72,7 @@ class MergeShards:
         channel = index * vector - row * out.shape[-1]
         wait_for_previous_kernel()
         if index < vectors:
-            peak, total = Float32(-3.0e38), Float32(0.0)
+            peak, total = Float32(NOTHING_SEEN), Float32(0.0)
             for shard in cutlass.range(outs.shape[0], unroll=4):
                 peak = cute.arch.fmax(peak, row_at(_shard(lses, shard), row)[0])
             sums = [Float32(0.0)] * vector

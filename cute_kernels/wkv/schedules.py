@@ -19,11 +19,8 @@ class Sequence(TraceObject):
     def __init__(self, inputs: list[cute.Tensor], y: cute.Tensor, length: Int32) -> None:
         self.inputs, self.y, self.length = inputs, y, length
 
-    @cute.jit
     def report(self, token: Int32, channel: Int32, value: Float32) -> None:
-        y = self.y
-        if token < self.length:
-            y[token, channel] = value.to(y.element_type)
+        self.y[token, channel] = value.to(self.y.element_type)
 
 
 class Schedule(TraceObject):

@@ -10,6 +10,14 @@ from cute_kernels.launch.checks import has_dense_rows, row_alignment
 Scale = float | torch.Tensor
 
 
+def _empty_strided(shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
+
+
+# What torch.compile's own code allocates with: it skips the dispatcher. Private, so it may go.
+empty_on_current_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", _empty_strided)
+
+
 @functools.cache
 def absent(device: torch.device, dtype: torch.dtype, rank: int) -> torch.Tensor:
     """Stands for an optional tensor that was not given. It owns no memory."""

@@ -24,7 +24,7 @@ from cute_kernels.launch.checks import (
     refuse,
     vector_width,
 )
-from cute_kernels.launch.marshal import Scale, split_scale
+from cute_kernels.launch.marshal import Scale, empty_on_current_gpu, split_scale
 from cute_kernels.launch.operator import MAX_PLANS, Operator, Runner
 from cute_kernels.launch.pdl import use_pdl
 from cute_kernels.launch.selection import Selection, only_kernel
@@ -143,8 +143,11 @@ class RmsNorm(Operator):
             scale, pdl = split_scale(out_scale, None), use_pdl(enable_pdl, has_pdl)
             kernel(x, residual, x if out is None else out, weight, eps, offset, *scale, pdl)
 
+        shape, dtype = tuple(call.x.shape), call.x.dtype
+        strides = torch.empty(shape, device="meta").stride()
+
         def shortcut(x: Tensor, weight: Tensor) -> Tensor:
-            out = torch.empty_like(x)
+            out = empty_on_current_gpu(shape, strides, dtype)
             kernel(x, None, out, weight, eps, offset, 1.0, None, use_pdl(None, has_pdl))
             return out
 

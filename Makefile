@@ -25,7 +25,7 @@ lint: $(VENV)/.installed
 # cuda-bindings probes the driver with calls that fail, so API errors are left out.
 sanitize: $(VENV)/.installed
 	for tool in memcheck racecheck synccheck; do \
-		SANITIZER=$$tool PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
 		compute-sanitizer --tool $$tool --report-api-errors no \
 			--kernel-name kns=kernel_cutlass --error-exitcode 1 $(PYTHON) -m tests.every_kernel || exit 1; \
 	done

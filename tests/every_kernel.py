@@ -3,7 +3,6 @@
 Arguments pick a part of the list: `3 8` is the fourth of eight.
 """
 
-import os
 import sys
 
 import torch
@@ -23,9 +22,13 @@ def attention_problems():
         yield lambda k=kernel: p.as_append(p.make_problem(k, LENGTHS, head_dim=48, kv_heads=4))
     for kernel in ("hopper", "sm120", "ampere"):
         yield lambda k=kernel: p.make_mla_problem(k, LENGTHS, 16)
-        # racecheck reports that this one's two warpgroups both zero a tile's unused rows.
-        if kernel != "hopper" or os.environ.get("SANITIZER") != "racecheck":
-            yield lambda k=kernel: p.make_mla_problem(k, LENGTHS, 40, p.FP8, p.FP8)
+        yield lambda k=kernel: p.make_mla_problem(k, LENGTHS, 32, p.FP8, p.FP8)
+    for heads, dtype in ((40, p.BF16), (128, p.BF16), (128, p.FP8)):
+        yield lambda h=heads, d=dtype: p.make_mla_problem("hopper", LENGTHS, h, d, d)
+    # More requests than blocks, so that each block looks ahead.
+    many = [i % 3 * 40 for i in range(150)]
+    table = p.rope_table(80, 128, "cuda")
+    yield lambda: p.as_append(p.make_problem("hopper", many, rope_cos_sin=table))
 
 
 def attend_with_wild_data(problem):

@@ -29,9 +29,18 @@ INSTRUCTIONS = {
 }
 
 
-def xqa(dtype=FP8, head_dim=128, rows=(), heads=64, page_size=64, op=ck.xqa_decode, **options):
+def xqa(
+    dtype=FP8,
+    head_dim=128,
+    rows=(),
+    heads=64,
+    page_size=64,
+    kv_heads=8,
+    op=ck.xqa_decode,
+    **options,
+):
     cache, q = (
-        meta(9, page_size, 8, head_dim, dtype=dtype),
+        meta(9, page_size, kv_heads, head_dim, dtype=dtype),
         meta(4, *rows, heads, head_dim, dtype=BF16),
     )
     if op is ck.xqa_beam_decode:
@@ -39,8 +48,8 @@ def xqa(dtype=FP8, head_dim=128, rows=(), heads=64, page_size=64, op=ck.xqa_deco
     return (op, q, cache, cache, meta(4, 8), meta(4)), options
 
 
-def mla(heads, q_dtype, cache_dtype):
-    q, cache = meta(4, heads, 576, dtype=q_dtype), meta(9, 64, 576, dtype=cache_dtype)
+def mla(heads, q_dtype, cache_dtype, rows=(), page_size=64):
+    q, cache = meta(4, *rows, heads, 576, dtype=q_dtype), meta(9, page_size, 576, dtype=cache_dtype)
     return (ck.mla_decode, q, cache, meta(4, 8), meta(4)), {"softmax_scale": 1.0}
 
 
@@ -66,6 +75,7 @@ KERNELS = {
     "int8": (xqa(INT8, out_dtype=INT8), THREE, 168),
     "fp8 d64": (xqa(head_dim=64), ["sm_90"], 96),
     "fp8 d256 page 16": (xqa(head_dim=256, heads=128, page_size=16), THREE, 168),
+    "fp8 one KV head": (xqa(heads=8, kv_heads=1), ["sm_90"], 168),
     "bf16 d256": (xqa(BF16, 256), ["sm_86", "sm_90"], 255),
     "drafts": (xqa(rows=(4,), softcap=30.0, out_dtype=FP8), THREE, 168),
     "ragged": (xqa(BF16, cu_seqlens_q=meta(5), max_seqlen_q=2, split_size=256), THREE, 168),
@@ -75,7 +85,9 @@ KERNELS = {
     "mla mixed": (mla(32, BF16, FP8), THREE, 255),
     "mla fp8": (mla(16, FP8, FP8), THREE, 255),
     "mla wide": (mla(128, BF16, BF16), ["sm_90"], 184),
-    "mla fp8 128": (mla(128, FP8, FP8), ["sm_90"], 232),
+    "mla fp8 128": (mla(128, FP8, FP8), ["sm_90"], 200),
+    "mla wide drafts": (mla(64, FP16, FP16, (3,), 16), ["sm_90"], 184),
+    "mla fp8 drafts": (mla(128, FP8, FP8, (2,), 32), ["sm_90"], 200),
     "norm": (norm(4096), ALL_ARCHS, 80),
     "norm narrow fp8": (norm(128, out=meta(4, 128, dtype=FP8)), THREE, 48),
     "norm fused": (norm(8192, fused=True), THREE, 96),
@@ -117,6 +129,7 @@ def test_instructions_and_resources(name, arch, tmp_path):
         assert instruction in ptx
     if selection.kernel == "hopper" and call[2].dtype == FP8:
         assert "QGMMA" in sass
+    assert ("multicast" in ptx) == (getattr(selection.config, "cluster", 1) > 1)
     if selection.kernel == "sm120" and call[1].dtype == FP8:
         assert "QMMA" in sass
     assert len(re.findall(r"\b(STL|LDL)\b", sass)) == 0, "spills"

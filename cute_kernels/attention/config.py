@@ -14,7 +14,8 @@ WORKSPACE_PER_COUNTER_BYTE = 256
 MAX_MERGED_PIECES = 48
 
 WIDE_ROWS = 64
-BARRIER_BYTES_PER_SLOT = 24
+BARRIERS_PER_SLOT = 3
+TALLY_BYTES = 4 * 32  # a word for each warp of a block
 
 Mode = Literal["single", "drafts", "ragged", "append", "beams"]
 
@@ -33,6 +34,7 @@ class AttentionConfig:
     tile_tokens: int
     box_tokens: int  # tokens in one TMA copy, or 0 without TMA
     slots: int  # K or V tiles in the ring
+    cluster: int  # blocks that share each tile, by TMA multicast
     groups: int  # consumer warpgroups: one for each KV head, or in MLA for each row tile
     blocks_per_sm: int
     min_shared_bytes: int
@@ -66,11 +68,6 @@ class AttentionConfig:
         return self.groups if self.latent else 1
 
     @property
-    def crowded(self) -> bool:
-        """The output takes 128 registers a thread, so everything else must be frugal."""
-        return self.rows * self.value_width > 64 * CONSUMER_THREADS
-
-    @property
     def scales_rows(self) -> bool:
         """bf16 queries are brought into fp16's range, each row by its own power of two."""
         return self.q_dtype == "bfloat16" and self.byte_cache
@@ -89,11 +86,6 @@ class AttentionConfig:
         return self.q_dtype if self.fp8_scores else self.operand_dtype
 
     @property
-    def weight_terms(self) -> int:
-        """FP8 terms in a softmax weight. Compute-bound MLA with FP8 queries makes do with one."""
-        return 1 if self.fp8_scores and self.crowded else 2
-
-    @property
     def byte_cache(self) -> bool:
         return dtype_bytes(self.cache_dtype) == 1
 
@@ -104,8 +96,10 @@ class AttentionConfig:
 
     @property
     def partial_dtype(self) -> str:
-        """Means of 8-bit values fit fp16, which halves what a merge reads."""
-        return "float16" if self.byte_cache else "float32"
+        """16 bits halve what a merge reads. Means of 8-bit values fit fp16, and MLA's are large."""
+        if self.wide:
+            return self.out_dtype
+        return self.operand_dtype if self.byte_cache or self.latent else "float32"
 
     @property
     def partial_bytes(self) -> int:
@@ -119,6 +113,11 @@ class AttentionConfig:
     @property
     def swizzle_bytes(self) -> int:
         return 128 if self.row_bytes % 128 == 0 else 64
+
+    @property
+    def value_spans(self) -> int:
+        """How many of a row's swizzle spans hold V."""
+        return self.value_width * dtype_bytes(self.cache_dtype) // self.swizzle_bytes
 
     @property
     def tile_bytes(self) -> int:
@@ -138,25 +137,23 @@ class AttentionConfig:
 
     @property
     def group_regions(self) -> dict[str, int]:
-        """Shared memory holds the ring, then these for each group, then the ring's barriers."""
+        """Shared memory holds the ring, these for each group, the barriers and the tally."""
         per_row = {"q": self.key_width * dtype_bytes(self.q_operand_dtype)}
         if self.wide:
-            per_row["exchange"] = 3 * 4 * self.slots
+            per_row["exchange"] = 2 * 4 * self.slots
         else:
             per_row["p"] = 2 * self.score_tokens
             per_row["exchange"] = 4 * CONSUMER_WARPS
             per_row["piece_weights"] = 4 * MAX_MERGED_PIECES
         per_row |= dict.fromkeys(("row_scale", "row_sink", "row_query", "row_head"), 4)
-        return {name: self.rows * size for name, size in per_row.items()} | {
-            "flag": 64,
-            "out_scale": 64,
-        }
+        fixed = {"flag": 64, "out_scale": 64, "discard": 0 if self.latent else 4 * CONSUMER_THREADS}
+        return {name: self.rows * size for name, size in per_row.items()} | fixed
 
     @property
     def shared_bytes(self) -> int:
         groups = self.groups * sum(self.group_regions.values())
-        ring = self.slots * (self.slot_bytes + BARRIER_BYTES_PER_SLOT)
-        return max(ring + groups, self.min_shared_bytes)
+        ring = self.slots * (self.slot_bytes + 8 * BARRIERS_PER_SLOT)
+        return max(ring + groups + TALLY_BYTES, self.min_shared_bytes)
 
     def build(self) -> tuple[Any, tuple[Any, ...]]:
         """The function to compile, and stand-ins for its arguments."""

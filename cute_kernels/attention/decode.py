@@ -13,12 +13,16 @@ from cutlass import Float32, Int32, const_expr
 
 from cute_kernels.attention.append import KEY, VALUE, NewToken
 from cute_kernels.attention.arguments import Arguments, make_arguments
-from cute_kernels.attention.config import CONSUMER_THREADS, CONSUMER_WARPS, AttentionConfig
+from cute_kernels.attention.config import CONSUMER_WARPS, AttentionConfig
 from cute_kernels.attention.fragments import Fragments
 from cute_kernels.attention.logits import Logits
+from cute_kernels.attention.lookahead import Lookahead
 from cute_kernels.attention.merge import Merger
 from cute_kernels.attention.output import Output
-from cute_kernels.attention.paging import prefetch_next_request, prefetch_tables, warm_page_table
+from cute_kernels.attention.paging import (
+    prefetch_tables,
+    warm_page_table,
+)
 from cute_kernels.attention.query import QueryRows
 from cute_kernels.attention.request import Request, Tile, locate_tile
 from cute_kernels.attention.roles import sync_consumers
@@ -26,6 +30,7 @@ from cute_kernels.attention.schedule import Schedule, Segment
 from cute_kernels.attention.shared import SharedMemory
 from cute_kernels.attention.signature import Operands, Settings
 from cute_kernels.attention.softmax import OnlineSoftmax
+from cute_kernels.attention.tally import Tally
 from cute_kernels.primitives.sync import Ring, keep_alive, wait_for_previous_kernel
 from cute_kernels.primitives.tracing import TraceObject
 from cute_kernels.primitives.warp import warp_index
@@ -54,6 +59,8 @@ class Decode:
         self.config = config
         # Two groups with MLA's wide output need the registers of a producer warpgroup.
         self.moves_registers = config.row_tiles_per_block > 1
+        producer_warps = CONSUMER_WARPS if self.moves_registers else self.producer_warps
+        self.warps = config.groups * CONSUMER_WARPS + producer_warps
 
     def make_descriptors(self, args: Arguments) -> Any:
         """Whatever the loader needs from the host."""
@@ -82,10 +89,9 @@ class Decode:
         args = make_arguments(self.config, operands, settings)
         config = self.config
         row_blocks = settings.row_tiles // config.row_tiles_per_block
-        producer_warps = CONSUMER_WARPS if const_expr(self.moves_registers) else self.producer_warps
         self.attention(args, self.make_descriptors(args)).launch(
             grid=(row_blocks, args.k_cache.shape[2] // config.heads_per_block, settings.shares),
-            block=(config.groups * CONSUMER_THREADS + 32 * producer_warps, 1, 1),
+            block=(32 * self.warps, 1, 1),
             smem=self.config.shared_bytes,
             min_blocks_per_mp=self.config.blocks_per_sm,
             preferred_smem_carveout=100,  # left out, the DSL asks a GPU, and there may be none
@@ -105,35 +111,42 @@ class Decode:
             QueryRows(self.config, args, shared).number()
         prefetch_tables(args)
         cute.arch.sync_threads()
-        wait_for_previous_kernel()
+        if warp_index() < consumer_warps:
+            Lookahead(self.config, args, shared).for_first_request()
+        tally = self.begin(args, shared)
 
         if warp_index() >= consumer_warps:
             if const_expr(self.moves_registers):
                 cute.arch.setmaxregister_decrease(40)
             if warp_index() < consumer_warps + self.producer_warps:
-                self.produce(args, self.make_loader(args, descriptors, shared, ring))
+                self.produce(Schedule(tally), self.make_loader(args, descriptors, shared, ring))
         else:
             if const_expr(self.moves_registers):
                 cute.arch.setmaxregister_increase(232)
-            Consumer(self, args, shared, ring).run()
+            Consumer(self, args, shared, ring, Schedule(tally)).run()
+
+    def begin(self, args: Arguments, shared: SharedMemory) -> Tally:
+        wait_for_previous_kernel()
+        guessed_page = warm_page_table(args)
+        tally = Tally(self.config, args, shared.tally, self.warps)
+        keep_alive(guessed_page, shared.flag.iterator + 1)
+        return tally
 
     @cute.jit
-    def produce(self, args: Arguments, loader: Loader) -> None:
-        schedule = Schedule(self.config, args)
+    def produce(self, schedule: Schedule, loader: Loader) -> None:
         while schedule.has_work():
             segment = schedule.next_segment()
             loader.load(segment)
 
 
 class Consumer(TraceObject):
-    def __init__(self, kernel: Decode, args: Arguments, shared: SharedMemory, ring: Ring) -> None:
+    def __init__(
+        self, kernel: Decode, args: Arguments, shared: SharedMemory, ring: Ring, schedule: Schedule
+    ) -> None:
         config = kernel.config
         fragments = Fragments(config)
         self.kernel, self.config, self.args = kernel, config, args
-        self.shared, self.ring = shared, ring
-        guessed_page = warm_page_table(args)
-        self.schedule = Schedule(config, args)
-        keep_alive(guessed_page, shared.flag.iterator + 1)
+        self.shared, self.ring, self.schedule = shared, ring, schedule
         self.logits = Logits(config, args, fragments, shared)
         self.softmax = OnlineSoftmax(config, fragments, shared)
         self.output = Output(config, args, shared, self.softmax)
@@ -152,13 +165,15 @@ class Consumer(TraceObject):
     @cute.jit
     def _attend_segment(self, segment: Segment) -> None:
         request = segment.request
+        lookahead = Lookahead(self.config, self.args, self.shared)
+        lookahead.wait()
         rows = QueryRows(self.config, self.args, self.shared)
-        rows.stage(request)
         if const_expr(self.config.mode == "append"):
-            if (segment.stop_tile == request.tiles) & (request.length > 0):
-                self.new_token.append(request)
-        rows.prefetch(request)
-        prefetch_next_request(self.args, request)
+            self.new_token.take(segment)
+            rows.convert_in_place()
+        else:
+            rows.stage(request)
+        lookahead.for_next_request(request, self.schedule.has_work())
         self.softmax.reset()
         # Made anew for each segment, so that its addresses hold no registers during a merge.
         products = self.kernel.make_products(Fragments(self.config), self.shared)

@@ -1,4 +1,4 @@
-"""Which elements of a transposed product each consumer thread holds.
+"""Which elements of a product each consumer thread holds.
 
 The kernels compute Sᵀ = K Qᵀ and Oᵀ = Vᵀ Pᵀ, so that tokens and channels fill the MMA's M axis
 and the few query rows are N. One wgmma and four mma.sync warps stacked along M lay out their
@@ -15,6 +15,8 @@ from cute_kernels.attention.roles import consumer_thread
 from cute_kernels.primitives.tracing import TraceObject
 
 MMA_M = 16 * CONSUMER_WARPS
+# One MMA's accumulator is made of chunks: four registers, for two rows by two of eight columns.
+CHUNK_COLUMNS = 8
 
 
 def _accumulator_layout(extent: int, rows: int) -> cute.Layout:
@@ -77,4 +79,29 @@ class Fragments(TraceObject):
 
     def row(self, index: Int32 | int) -> Int32:
         layout = cute.make_layout((4, (2, self.rows // 2)), stride=(2, (1, 8)))
+        return layout((self.quad_lane, index))
+
+
+def make_wide_accumulator(columns: int) -> cute.Tensor:
+    """This thread's part of a (64 rows, columns) product, as (column, row)."""
+    layout = cute.make_layout(((2, columns // CHUNK_COLUMNS), 2), stride=((1, 4), 2))
+    return cute.make_rmem_tensor(layout, Float32)
+
+
+class WideFragments(TraceObject):
+    """As `Fragments`, for products that have the query rows along M."""
+
+    rows = 2
+
+    def __init__(self, config: AttentionConfig) -> None:
+        self.thread = consumer_thread()
+        self.quad_lane = self.thread & 3
+        self.tokens = config.tile_tokens // 4
+
+    def row(self, index: Int32 | int) -> Int32:
+        layout = cute.make_layout(((4, 8, CONSUMER_WARPS), 2), stride=((0, 1, 16), 8))
+        return layout((self.thread, index))
+
+    def token(self, index: int) -> Int32:
+        layout = cute.make_layout((4, (2, self.tokens // 2)), stride=(2, (1, CHUNK_COLUMNS)))
         return layout((self.quad_lane, index))

@@ -99,8 +99,7 @@ class Fp8Products:
         spans = range(config.tile_tokens // K_SPAN)
         chains = [list(spans)] if config.fp8_scores else [[span] for span in spans]
         jobs = [(chain, block) for chain in chains for block in range(config.value_width // MMA_M)]
-        registers = _BATCH_REGISTERS // (2 if config.crowded else 1)
-        for numbers in _batches(len(jobs), config.rows // 2, registers):
+        for numbers in _batches(len(jobs), config.rows // 2, _BATCH_REGISTERS):
             batch = [jobs[number] for number in numbers]
             sums = self._issue(batch, self._load_values(slot, batch))
             warpgroup.wait_group(0)
@@ -118,7 +117,7 @@ class Fp8Products:
 
     def _issue(self, batch: list[Job], values: list[list[cute.Tensor]]) -> list[cute.Tensor]:
         sums = [make_accumulator(MMA_M, self.config.rows) for _ in batch]
-        terms = range(self.config.weight_terms)[::-1]  # the small remainders go first
+        terms = (1, 0)  # the small remainders go first
         warpgroup.fence()
         for turn, (term, link) in enumerate(itertools.product(terms, range(len(values[0])))):
             for (chain, _), a, partial in zip(batch, values, sums, strict=True):

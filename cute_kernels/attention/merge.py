@@ -12,13 +12,14 @@ from cutlass import Boolean, Float32, Int32, Int64, Uint8, Uint32
 
 from cute_kernels.attention.arguments import Arguments
 from cute_kernels.attention.config import CONSUMER_THREADS, MAX_MERGED_PIECES, AttentionConfig
-from cute_kernels.attention.fragments import Fragments, flat, m_block, make_accumulator
+from cute_kernels.attention.fragments import Fragments, flat, make_accumulator
 from cute_kernels.attention.roles import kv_head, row_tile, sync_consumers
 from cute_kernels.attention.schedule import Pieces
 from cute_kernels.attention.shared import SharedMemory
-from cute_kernels.attention.softmax import NOTHING_SEEN, OnlineSoftmax
+from cute_kernels.attention.softmax import OnlineSoftmax
 from cute_kernels.primitives.numeric import (
     DTYPES,
+    NOTHING_SEEN,
     divide,
     divide_up,
     exp2,
@@ -35,13 +36,14 @@ from cute_kernels.primitives.warp import reduce_lanes
 
 FAN_IN = 16  # below the root of a merge tree
 _PIECES_PER_BRANCH = 4
-_PORTION_WORDS = 16
 
 
 def _register_budget(config: AttentionConfig) -> int:
     """The most that a merge can hold without a spill, on any architecture."""
     if config.groups > 2 or config.kernel != "hopper":
         return 52
+    if config.latent and config.groups * config.blocks_per_sm == 1:
+        return 176
     return 112 if config.rows == 8 else 80
 
 
@@ -63,15 +65,11 @@ class Merger(TraceObject):
         self.dtype = DTYPES[config.partial_dtype]
         elements = cute.size(state.output)
         words = elements * self.dtype.width // 32
-        # A large partial is moved in portions, each of whole M blocks.
-        self.portions = words // _PORTION_WORDS if words > 64 or config.crowded else 1
-        self.portion_width = config.value_width // self.portions
-        words //= self.portions
         self.vector = min(4, words & -words)
         self.shape = (self.vector, words // self.vector)
         # A merge is a chain of round trips to the L2, so as many pieces as fit are read at once.
         spare_registers = _register_budget(config) - elements - config.rows
-        in_flight = max(1, min(24, spare_registers // words)) if self.portions == 1 else 1
+        in_flight = max(1, min(24, spare_registers // words))
         self.branch = min(in_flight, _PIECES_PER_BRANCH)  # which divides MAX_MERGED_PIECES
         self.in_flight = in_flight // self.branch * self.branch
 
@@ -88,32 +86,25 @@ class Merger(TraceObject):
         """A row's (reference, total)."""
         return cute.make_tensor(self._part(slot, 8 * row, Float32, 8), cute.make_layout(2))
 
-    def _outputs(self, slot: Int32, portion: int, beyond: Int64 | int = 0) -> cute.Tensor:
+    def _outputs(self, slot: Int32, beyond: Int64 | int = 0) -> cute.Tensor:
         """This thread's normalised outputs as 32-bit words, in the order of its registers."""
-        words = (
-            portion * cute.size(self.shape) * CONSUMER_THREADS + self.vector * self.fragments.thread
-        )
-        offset = 8 * self.config.rows + 4 * words
+        offset = 8 * self.config.rows + 4 * self.vector * self.fragments.thread
         start = self._part(slot, offset, Uint8, 1) + beyond
         return cute.make_tensor(
             cute.recast_ptr(aligned(start, 4 * self.vector), dtype=Uint32),
             cute.make_layout(self.shape, stride=(1, self.vector * CONSUMER_THREADS)),
         )
 
-    def _portion(self, portion: int) -> cute.Tensor:
-        return m_block(self.state.output, portion, self.portion_width)
-
     @cute.jit
     def _write(self, slot: Int32) -> None:
         state, rows = self.state, self.fragments.rows
-        for portion in cutlass.range_constexpr(self.portions):
-            means = make_accumulator(self.portion_width, self.config.rows)
-            for row in cutlass.range_constexpr(rows):
-                sums = self._portion(portion)[None, row].load()
-                means[None, row].store(sums * reciprocal_or_zero(state.total[row]))
-            stored = cute.make_rmem_tensor(self.shape, Uint32)
-            cute.recast_tensor(flat(stored), self.dtype).store(flat(means).load().to(self.dtype))
-            cute.autovec_copy(stored, self._outputs(slot, portion))
+        means = make_accumulator(self.config.value_width, self.config.rows)
+        for row in cutlass.range_constexpr(rows):
+            sums = state.output[None, row].load()
+            means[None, row].store(sums * reciprocal_or_zero(state.total[row]))
+        stored = cute.make_rmem_tensor(self.shape, Uint32)
+        cute.recast_tensor(flat(stored), self.dtype).store(flat(means).load().to(self.dtype))
+        cute.autovec_copy(stored, self._outputs(slot))
         if self.fragments.thread < 4:
             for row in cutlass.range_constexpr(rows):
                 statistics = self._statistics(slot, self.fragments.row(row))
@@ -145,7 +136,7 @@ class Merger(TraceObject):
             self.state.reference[index] = shared.exchange[0, self.fragments.row(index)]
 
     @cute.jit
-    def _add_from(self, children: Children, first: Int32, portion: cutlass.Constexpr) -> None:
+    def _add_from(self, children: Children, first: Int32) -> None:
         """Past the last child, outputs and weights are zero."""
         loaded = [cute.make_rmem_tensor(self.shape, Uint32) for _ in range(self.in_flight)]
         piece = children.leader + first * children.step
@@ -153,26 +144,24 @@ class Merger(TraceObject):
         stride = Int64(self._slot(children.pieces, piece + children.step, False) - slot)
         for index in cutlass.range_constexpr(self.in_flight):
             if cutlass.const_expr(index == 0):
-                source = self._outputs(self._slot(children.pieces, piece), portion)
+                source = self._outputs(self._slot(children.pieces, piece))
             else:
-                source = self._outputs(slot, portion, stride * (index * self.config.partial_bytes))
+                source = self._outputs(slot, stride * (index * self.config.partial_bytes))
             loaded[index].fill(0)
             copy_if(first + index < children.count, source, loaded[index])
-        if cutlass.const_expr(self.portions == 1):  # while the loads are on their way
-            if first == 0:
-                self._weigh(children)
+        if first == 0:  # while the loads are on their way
+            self._weigh(children)
         for branch in cutlass.range_constexpr(0, self.in_flight, self.branch):
             if first + branch < children.count:
                 for index in cutlass.range_constexpr(branch, branch + self.branch):
-                    self._add(first + index, portion, loaded[index])
+                    self._add(first + index, loaded[index])
 
-    def _add(self, child: Int32, portion: int, stored: cute.Tensor) -> None:
-        sums = self._portion(portion)
+    def _add(self, child: Int32, stored: cute.Tensor) -> None:
+        sums = self.state.output
         means = cute.make_tensor(cute.recast_ptr(stored.iterator, dtype=self.dtype), sums.layout)
         for row in range(self.fragments.rows):
             weight = self.shared.piece_weights[self.fragments.row(row), child]
-            if portion == 0:
-                self.state.total[row] += weight
+            self.state.total[row] += weight
             for channel in range(cute.size(sums, mode=[0])):
                 sums[channel, row] = fma(
                     means[channel, row].to(Float32), weight, sums[channel, row]
@@ -190,6 +179,7 @@ class Merger(TraceObject):
     @cute.jit
     def merge(self, pieces: Pieces) -> Boolean:
         """True in the one block whose softmax state then covers the whole request."""
+        pieces = Pieces(*map(cute.arch.make_warp_uniform, pieces))  # which saves registers
         node, nodes, step = pieces.mine, pieces.total, Int32(1)
         responsible = Boolean(True)
         while responsible & (nodes > 1):
@@ -202,15 +192,11 @@ class Merger(TraceObject):
                 # No other level of the tree has this piece as a second child.
                 responsible = self._is_last(self._slot(pieces, leader + step), count)
                 children = Children(pieces, leader, step, count)
-                if cutlass.const_expr(self.portions > 1):
-                    if responsible:
-                        self._weigh(children)
                 self.state.reset()
                 for first in cutlass.range(
                     0, select(responsible, count, 0), self.in_flight, unroll=1
                 ):
-                    for portion in cutlass.range_constexpr(self.portions):
-                        self._add_from(children, first, portion)
+                    self._add_from(children, first)
             node, step = parent, step * FAN_IN
             nodes = select(is_root, Int32(1), divide_up(nodes, FAN_IN))
         return responsible

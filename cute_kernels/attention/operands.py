@@ -41,11 +41,22 @@ def as_operand(words: cute.Tensor, dtype: Any) -> cute.Tensor:
     return cute.make_tensor(cute.recast_ptr(words.iterator, dtype=dtype), layout)
 
 
-def load_operand_a(source: cute.Tensor, thread: Int32, transpose: bool) -> cute.Tensor:
-    layout_tv = cute.make_layout(
+def _operand_a_layout() -> cute.Layout:
+    return cute.make_layout(
         ((4, 8, CONSUMER_WARPS), (2, 2, 2)), stride=((2 * MMA_M, 1, 16), (MMA_M, 8, 8 * MMA_M))
     )
-    return load_matrices(source, thread, layout_tv, (MMA_M, 16), transpose)
+
+
+def load_operand_a(source: cute.Tensor, thread: Int32, transpose: bool) -> cute.Tensor:
+    return load_matrices(source, thread, _operand_a_layout(), (MMA_M, 16), transpose)
+
+
+def store_operand_a(registers: cute.Tensor, target: cute.Tensor, thread: Int32) -> None:
+    """stmatrix of 16-bit elements in the order of an A operand, which is an accumulator's too."""
+    atom = cute.make_copy_atom(warp.StMatrix8x8x16bOp(False, 4), target.element_type)
+    copy = cute.make_tiled_copy(atom, _operand_a_layout(), (MMA_M, 16))
+    mine = copy.get_slice(thread).partition_D(target)
+    cute.copy(copy, cute.make_tensor(registers.iterator, mine.shape), mine)
 
 
 class CacheOperands:
@@ -77,7 +88,7 @@ class CacheOperands:
                     words[half, block, step], words[2 + half, block, step] = low, high
         return words
 
-    def _value_pairs(self, slot: Int32, span: int, block: int) -> cute.Tensor:
+    def _value_pairs(self, slot: Int32, span: int, block: Int32 | int) -> cute.Tensor:
         """Word i holds two adjacent channels of two adjacent tokens from the i-th eight."""
         pairs = MMA_M // 2
         tile = self.shared.tile(slot, Float16, transposed=True)
@@ -101,7 +112,7 @@ class CacheOperands:
             )
         return words
 
-    def fp8_values(self, slot: Int32, span: int, block: int) -> cute.Tensor:
+    def fp8_values(self, slot: Int32, span: int, block: Int32 | int) -> cute.Tensor:
         """The same as one FP8 step. Each 16 tokens run 0, 8, 1, 9, ..."""
         loaded = self._value_pairs(slot, span, block)
         words = cute.make_rmem_tensor(loaded.shape, Uint32)

@@ -1,10 +1,12 @@
 """The last step: sinks, normalisation, and the stores of `out` and `lse`."""
 
+import functools
 import math
+import operator
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, const_expr
+from cutlass import Boolean, Float32, Int32, const_expr
 
 from cute_kernels.attention.arguments import Arguments
 from cute_kernels.attention.config import CONSUMER_THREADS, AttentionConfig
@@ -39,8 +41,6 @@ class Output(TraceObject):
         self.shared = shared
         self.state = state
         self.out = as_storage(args.out)
-        # An 8-bit cache leaves a thread adjacent channels, and MLA's `out` is aligned for two.
-        self.vector = 2 if config.latent and config.byte_cache else 1
 
     @cute.jit
     def load_scale(self) -> None:
@@ -61,8 +61,25 @@ class Output(TraceObject):
         factor = weight * reciprocal_or_zero(total) * self.shared.out_scale[0]
         return factor, log_sum_exp(reference, total)
 
+    def _takes_pairs(self) -> Boolean:
+        out = self.out
+        start = out.iterator.toint() // (out.element_type.width // 8)
+        return functools.reduce(operator.or_, out.stride[:3], start) & 1 == 0
+
     @cute.jit
     def write(self, request: Request) -> None:
+        """An 8-bit cache leaves a thread pairs of adjacent channels."""
+        if const_expr(not self.config.byte_cache):
+            self._write(request, vector=1)
+        elif const_expr(self.config.latent):  # whose `out` is always aligned
+            self._write(request, vector=2)
+        elif self._takes_pairs():
+            self._write(request, vector=2)
+        else:
+            self._write(request, vector=1)
+
+    @cute.jit
+    def _write(self, request: Request, vector: cutlass.Constexpr) -> None:
         fragments, lse = Fragments(self.config), self.args.lse
         for row in cutlass.range_constexpr(fragments.rows):
             query = self.shared.row_query[fragments.row(row)]
@@ -74,13 +91,12 @@ class Output(TraceObject):
             factor, row_lse = self._normalise(row, fragments.row(row))
             target = self.args.out[(*at, None)]
             width = self.config.value_width if const_expr(self.config.latent) else target.shape[0]
-            for index in cutlass.range_constexpr(0, fragments.channels, self.vector):
+            for index in cutlass.range_constexpr(0, fragments.channels, vector):
                 values = [
-                    multiply(self.state.output[index + step, row], factor)
-                    for step in range(self.vector)
+                    multiply(self.state.output[index + step, row], factor) for step in range(vector)
                 ]
                 limit = select(query < request.queries, Int32(width), 0)
-                run = Run(target, fragments.channel(index), self.vector, self.vector, limit)
+                run = Run(target, fragments.channel(index), vector, vector, limit)
                 run.store(values, self.config.native_fp8)
             if (query < request.queries) & is_given(lse) & (fragments.thread < 4):
                 lse[at] = row_lse

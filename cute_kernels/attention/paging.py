@@ -67,12 +67,9 @@ def prefetch_tables(args: Arguments) -> None:
             _prefetch(table, (row, (line - row * lines_per_row) * _LINE_ENTRIES))
 
 
-@cute.jit
-def prefetch_next_request(args: Arguments, request: Request) -> None:
-    table = args.page_table
-    if const_expr(cute.rank(table) == 2):
-        if (request.index + 1 < table.shape[0]) & (cute.arch.thread_idx()[0] == 0):
-            _prefetch(table, (request.index + 1, 0))
+def likely_request(args: Arguments) -> Int32:
+    """This block's first request, if all are equally long."""
+    return divide(cute.arch.block_idx()[2] * args.seq_lens.shape[0], args.settings.shares)
 
 
 @cute.jit
@@ -83,7 +80,7 @@ def warm_page_table(args: Arguments) -> Int32:
     """
     table, entry = args.page_table, Int32(0)
     if const_expr(cute.rank(table) == 2):
-        row = divide(cute.arch.block_idx()[2] * table.shape[0], args.settings.shares)
+        row = likely_request(args)
         column = cute.arch.thread_idx()[0] * _SECTOR_ENTRIES
         if (column < table.shape[1]) & in_range(row, table.shape[0]):
             entry = table[row, column]

@@ -10,18 +10,15 @@ from cutlass import Float32, Int32, Uint32, const_expr
 from cute_kernels.attention.arguments import Arguments
 from cute_kernels.attention.config import CONSUMER_THREADS, AttentionConfig
 from cute_kernels.attention.request import Request
-from cute_kernels.attention.roles import consumer_thread, kv_head, row_tile
-from cute_kernels.attention.rope import RotatedElement, rope_position
+from cute_kernels.attention.roles import consumer_thread, kv_head, row_tile, sync_consumers
 from cute_kernels.attention.shared import SharedMemory
 from cute_kernels.primitives.numeric import (
     FP8,
     LOG2_E,
     clamp,
     divide,
-    select,
     widen_to_fp16,
 )
-from cute_kernels.primitives.sync import prefetch_to_l2
 from cute_kernels.primitives.tensors import is_given, vector_at
 from cute_kernels.primitives.tracing import TraceObject
 from cute_kernels.primitives.warp import reduce_lanes
@@ -59,26 +56,33 @@ class QueryRows(TraceObject):
                 sink = self.args.sinks[self.shared.row_head[self.thread]] * LOG2_E
             self.shared.row_sink[self.thread] = sink
 
-    @cute.jit
-    def prefetch(self, request: Request) -> None:
-        """Fetch the next request's rows into the L2, taking it to have as many as this one."""
-        q, index, first_query = self.args.q, request.index + 1, request.first_query
-        if const_expr(self.config.mode == "ragged"):
-            first_query += request.queries
-        row, channel = (
-            self.thread & (self.config.rows - 1),
-            divide(self.thread, self.config.rows) * 64,
-        )
-        query = first_query + self.shared.row_query[row]
-        if (index < self.args.seq_lens.shape[0]) & (query < q.shape[1]) & (channel < q.shape[3]):
-            prefetch_to_l2(q[index, query, self.shared.row_head[row], None].iterator + channel)
+    def _rows(self) -> list[Int32]:
+        return [(self.thread >> 4) + step for step in range(0, self.config.rows, _ROWS_AT_ONCE)]
 
     def stage(self, request: Request) -> None:
-        first = self.thread >> 4
-        rows = [first + step for step in range(0, self.config.rows, _ROWS_AT_ONCE)]
-        loaded = [self._load(request, row) for row in rows]
-        for row, values in zip(rows, loaded, strict=True):
+        loaded = [self._load(request, row) for row in self._rows()]
+        for row, values in zip(self._rows(), loaded, strict=True):
             self._store(row, values)
+
+    def convert_in_place(self) -> None:
+        """For rows that are in shared memory already, in their own type and order."""
+        if not self.config.byte_cache:
+            return
+        sync_consumers(self.config)
+        source = self.shared.operand("q", self.config.key_width, self.args.q.element_type)
+        for row in self._rows():
+            words = self._make_words()
+            for vector in range(self.vectors):
+                self._read(source, (row, self._channel(vector)), words[None, vector])
+            cute.arch.sync_warp()  # a row's threads are in one warp
+            self._store(row, words)
+
+    def _make_words(self) -> cute.Tensor:
+        return cute.make_rmem_tensor((self.args.q.element_type.width // 8, self.vectors), Uint32)
+
+    @staticmethod
+    def _read(source: cute.Tensor, coordinate: Any, words: cute.Tensor) -> None:
+        cute.autovec_copy(cute.recast_tensor(vector_at(source, coordinate, _VECTOR), Uint32), words)
 
     def _channel(self, vector: int) -> Int32:
         return ((self.thread & (_ROW_THREADS - 1)) + vector * _ROW_THREADS) * _VECTOR
@@ -90,27 +94,15 @@ class QueryRows(TraceObject):
         They cross the branches as words: narrower values would each take a register.
         """
         q, query = self.args.q, self.shared.row_query[row]
-        words = cute.make_rmem_tensor((q.element_type.width // 8, self.vectors), Uint32)
+        words = self._make_words()
         words.fill(0)
         width = self.config.key_width if const_expr(self.config.latent) else q.shape[3]
         if query < request.queries:
             head = q[request.index, request.first_query + query, self.shared.row_head[row], None]
-            if const_expr(self.config.mode == "append"):
-                self._load_rotated(request, head, cute.recast_tensor(words, q.element_type))
-            else:
-                for vector in cutlass.range_constexpr(self.vectors):
-                    if self._channel(vector) < width:
-                        source = vector_at(head, self._channel(vector), _VECTOR)
-                        cute.autovec_copy(cute.recast_tensor(source, Uint32), words[None, vector])
+            for vector in cutlass.range_constexpr(self.vectors):
+                if self._channel(vector) < width:
+                    self._read(head, self._channel(vector), words[None, vector])
         return words
-
-    def _load_rotated(self, request: Request, head: cute.Tensor, values: cute.Tensor) -> None:
-        position = rope_position(self.args, request)
-        channels = [self._channel(v) + i for v in range(self.vectors) for i in range(_VECTOR)]
-        elements = [RotatedElement(self.args, head, position, channel) for channel in channels]
-        for index, (channel, element) in enumerate(zip(channels, elements, strict=True)):
-            value = select(channel < head.shape[0], element.value(), 0.0)
-            values[index] = value.to(values.element_type)
 
     def _as_operand(self, row: Int32, words: cute.Tensor) -> cute.Tensor:
         """Words of the MMA's type, exactly."""

@@ -31,6 +31,11 @@ def row_tile(config: AttentionConfig) -> Int32:
 
 def sync_consumers(config: AttentionConfig) -> None:
     """A barrier over this thread's warpgroup."""
-    frugal = config.crowded and config.groups > 1  # no register is left to hold the barrier's id
-    group = fresh_thread_index() >> 7 if frugal else consumer_group(config)
-    cute.arch.barrier(barrier_id=1 + group, number_of_threads=CONSUMER_THREADS)
+    cute.arch.barrier(barrier_id=1 + consumer_group(config), number_of_threads=CONSUMER_THREADS)
+
+
+def sync_tile_readers(config: AttentionConfig) -> None:
+    """A barrier over the warpgroups that share each tile, where there are several."""
+    if config.row_tiles_per_block > 1:
+        threads = config.groups * CONSUMER_THREADS
+        cute.arch.barrier(barrier_id=1 + config.groups, number_of_threads=threads)

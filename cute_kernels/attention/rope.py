@@ -1,4 +1,4 @@
-"""Rotary position embedding of the fused QKV projection, an element at a time."""
+"""Rotary position embedding of the fused QKV projection."""
 
 import cutlass
 import cutlass.cute as cute
@@ -8,6 +8,7 @@ from cute_kernels.attention.arguments import Arguments
 from cute_kernels.attention.request import Request
 from cute_kernels.primitives.numeric import clamp, fma, multiply, select
 from cute_kernels.primitives.tensors import is_given
+from cute_kernels.primitives.tracing import TraceObject
 
 
 @cute.jit
@@ -20,26 +21,24 @@ def rope_position(args: Arguments, request: Request) -> Int32:
     return clamp(position, 0, args.rope.shape[0] - 1)
 
 
-class RotatedElement:
-    """Loads on construction and computes in `value`, so that many loads can be in flight."""
+class Rotation(TraceObject):
+    """What one channel undergoes, in every head."""
 
-    def __init__(self, args: Arguments, head: cute.Tensor, position: Int32, channel: Int32) -> None:
-        pairs = args.rope.shape[1]
+    def __init__(self, args: Arguments, position: Int32, channel: Int32) -> None:
+        pairs, last = args.rope.shape[1], args.q.shape[3] - 1
         interleaved = args.settings.interleaved_rope != 0
-        self.is_second = select(interleaved, channel & 1, Int32(channel >= pairs)) != 0
+        is_second = select(interleaved, channel & 1, Int32(channel >= pairs)) != 0
         self.is_rotated = channel < 2 * pairs
-        pair = select(interleaved, channel >> 1, select(self.is_second, channel - pairs, channel))
+        pair = select(interleaved, channel >> 1, select(is_second, channel - pairs, channel))
         distance = select(interleaved, Int32(1), pairs)
-        partner = select(self.is_second, channel - distance, channel + distance)
-        last = head.shape[0] - 1
-        self.own = head[cutlass.min(channel, last)]
-        self.partner = head[cutlass.min(partner, last)]
-        self.cos, self.sin = _read_angle(args.rope, position, pair, self.is_rotated)
+        partner = select(is_second, channel - distance, channel + distance)
+        self.own, self.partner = cutlass.min(channel, last), cutlass.min(partner, last)
+        cos, sin = (x.to(Float32) for x in _read_angle(args.rope, position, pair, self.is_rotated))
+        self.cos, self.sin = cos, select(is_second, sin, -sin)
 
-    def value(self) -> Float32:
-        own, sin = self.own.to(Float32), self.sin.to(Float32)
-        turned = multiply(self.partner.to(Float32), select(self.is_second, sin, -sin))
-        return select(self.is_rotated, fma(own, self.cos.to(Float32), turned), own)
+    def of(self, head: cute.Tensor) -> Float32:
+        own, partner = head[self.own].to(Float32), head[self.partner].to(Float32)
+        return select(self.is_rotated, fma(own, self.cos, multiply(partner, self.sin)), own)
 
 
 @cute.jit

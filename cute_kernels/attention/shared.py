@@ -6,11 +6,20 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64, Uint8
 
-from cute_kernels.attention.config import CONSUMER_WARPS, MAX_MERGED_PIECES, AttentionConfig
+from cute_kernels.attention.config import (
+    BARRIERS_PER_SLOT,
+    CONSUMER_WARPS,
+    MAX_MERGED_PIECES,
+    TALLY_BYTES,
+    AttentionConfig,
+)
 from cute_kernels.attention.roles import consumer_group
 from cute_kernels.primitives.numeric import DTYPES
 from cute_kernels.primitives.tensors import aligned
 from cute_kernels.primitives.tracing import TraceObject
+
+# What the wide kernel's scorer puts in `exchange` for each row and slot.
+FACTOR, NORMALISER = range(2)
 
 
 def core_matrix_layout(rows: int, columns: int, dtype: Any) -> cute.Layout:
@@ -47,12 +56,20 @@ class SharedMemory(TraceObject):
         self._group_base = aligned(groups + self._group * group_bytes, 128)
         self.barriers = cute.recast_ptr(groups + config.groups * group_bytes, dtype=Int64)
 
+        tally = cute.recast_ptr(self.barriers + BARRIERS_PER_SLOT * config.slots, dtype=Int32)
+        self.tally = cute.make_tensor(tally, TALLY_BYTES // 4)
+
         q_dtype = DTYPES[config.q_operand_dtype]
         if config.wide:
             # Laid out as a cache tile, so that whole lines of a row arrive without bank conflicts.
             q = cute.recast_ptr(aligned(groups, 1024), cache_swizzle(config), q_dtype)
             self.q = cute.make_tensor(q, cache_tile_layout(config, q_dtype))
-            self.exchange = self._floats("exchange", (config.rows, 3, config.slots))
+            # The rows of one thread of a transposed product lie in fours.
+            rows = cute.make_layout((2, 4, 2, config.rows // 16), stride=(1, 4, 2, 16))
+            layout = cute.make_layout(
+                (rows.shape, 2, config.slots), stride=(rows.stride, config.rows, 2 * config.rows)
+            )
+            self.exchange = cute.make_tensor(self._pointer("exchange", Float32), layout)
         else:
             self.q = self.operand("q", config.key_width, q_dtype)
             self.p = self.operand("p", config.score_tokens, DTYPES[config.operand_dtype])
@@ -63,6 +80,7 @@ class SharedMemory(TraceObject):
         self.row_query = self._per_row("row_query", Int32)
         self.row_head = self._per_row("row_head", Int32)
         self.flag = cute.make_tensor(self._pointer("flag", Int32), cute.make_layout(1))
+        self.discard = self._pointer("discard", Int32)  # written by hints, and never read
         self.out_scale = self._floats("out_scale", (1,))
 
     def _pointer(self, region: str, dtype: Any) -> cute.Pointer:
@@ -96,3 +114,9 @@ class SharedMemory(TraceObject):
         layout = cache_tile_layout(self.config, dtype)
         pointer = cute.recast_ptr(self._slot(slot, head), cache_swizzle(self.config), dtype)
         return cute.make_tensor(pointer, cute.select(layout, [1, 0]) if transposed else layout)
+
+    def weights(self, slot: Int32, dtype: Any) -> cute.Tensor:
+        """The wide kernel's P, as (row, token). It replaces the channels that are not part of V."""
+        config = self.config
+        span = config.swizzle_bytes * 8 // dtype.width
+        return cute.local_tile(self.tile(slot, dtype), (config.rows, span), (0, config.value_spans))

@@ -12,12 +12,10 @@ from cute_kernels.attention.config import CONSUMER_WARPS, AttentionConfig
 from cute_kernels.attention.fragments import Fragments, make_accumulator
 from cute_kernels.attention.roles import sync_consumers
 from cute_kernels.attention.shared import SharedMemory
-from cute_kernels.primitives.numeric import LOG2_E, exp2, fma, multiply
+from cute_kernels.primitives.numeric import LOG2_E, NOTHING_SEEN, exp2, fma, multiply
 from cute_kernels.primitives.tracing import TraceObject
 from cute_kernels.primitives.warp import reduce_scatter
 
-# Finite, so that a row which has seen nothing never computes inf - inf. Masked logits are -inf.
-NOTHING_SEEN = -3.0e38
 # A tile's largest weight is 2^7: high in FP8's range, and still inside it when a huge logit's
 # rounding turns the 7 into 8.
 HEADROOM = 7.0

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, Uint32
+from cutlass import Int32, Uint32, const_expr
 from cutlass.cute.nvgpu import cpasync
 
 from cute_kernels.attention.arguments import Arguments
@@ -12,7 +12,7 @@ from cute_kernels.attention.config import CONSUMER_THREADS, AttentionConfig
 from cute_kernels.attention.decode import Decode, Loader
 from cute_kernels.attention.paging import find_page
 from cute_kernels.attention.request import Request, Tile, locate_tile
-from cute_kernels.attention.roles import consumer_thread, sync_consumers
+from cute_kernels.attention.roles import sync_consumers, sync_tile_readers
 from cute_kernels.attention.schedule import Segment
 from cute_kernels.attention.shared import SharedMemory, cache_swizzle
 from cute_kernels.dtypes import dtype_bytes
@@ -20,6 +20,7 @@ from cute_kernels.primitives.numeric import divide
 from cute_kernels.primitives.sync import Ring
 from cute_kernels.primitives.tensors import vector_at
 from cute_kernels.primitives.tracing import TraceObject
+from cute_kernels.primitives.warp import fresh_thread_index
 
 # The cache is read once. Evicted first, it leaves the L2 to the output, whose write-backs would
 # otherwise interrupt DRAM's reads.
@@ -40,9 +41,9 @@ def _describe(config: AttentionConfig, cache: cute.Tensor) -> Descriptor:
     layout = cute.make_composed_layout(
         cache_swizzle(config), 0, cute.make_layout(box, stride=(box[1], 1))
     )
-    return Descriptor(
-        *cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileG2SOp(), cache, layout, box)
-    )
+    plain, multicast = cpasync.CopyBulkTensorTileG2SOp, cpasync.CopyBulkTensorTileG2SMulticastOp
+    op = multicast() if config.cluster > 1 else plain()
+    return Descriptor(*cpasync.make_tiled_tma_atom(op, cache, layout, box, config.cluster))
 
 
 class TmaLoader(TraceObject):
@@ -95,6 +96,9 @@ class TmaLoader(TraceObject):
         config, box, cache = self.config, _box(self.config), self.args.k_cache
         coordinates = cute.domain_offset((-tile.shift, 0, 0, 0), descriptor.coordinates)
         sources = cute.group_modes(cute.flat_divide(coordinates, box), 0, 2)
+        multicast = (
+            {"mcast_mask": cutlass.Int16(2**config.cluster - 1)} if config.cluster > 1 else {}
+        )
         for index, page in enumerate(pages):
             token = tile.origin + tile.shift + index * box[0]
             in_page = divide(token & (cache.shape[0] - 1), box[0])
@@ -105,8 +109,8 @@ class TmaLoader(TraceObject):
                 )
                 target, source = cpasync.tma_partition(
                     descriptor.atom,
-                    0,
-                    cute.make_layout(1),
+                    cute.arch.block_idx_in_cluster() if config.cluster > 1 else 0,
+                    cute.make_layout(config.cluster),
                     cute.group_modes(targets, 0, 2),
                     sources,
                 )
@@ -118,6 +122,7 @@ class TmaLoader(TraceObject):
                         target[None, index, column],
                         tma_bar_ptr=self.ring.full(slot),
                         cache_policy=cutlass.Int64(_EVICT_FIRST),
+                        **multicast,
                     )
 
 
@@ -145,20 +150,25 @@ class TmaDecode(Decode):
     def clear_unseen_values(self, shared: SharedMemory, slot: Int32, tile: Tile) -> None:
         config = self.config
         if (tile.origin < tile.start) | (tile.origin + config.tile_tokens > tile.stop):
+            sync_tile_readers(config)
             # The swizzle moves chunks within a row only, so whole rows are cleared without it.
             words = shared.unswizzled_tile(slot, Uint32)
             zeros = cute.make_rmem_tensor(4, Uint32)
             zeros.fill(0)
-            thread, span = consumer_thread(), config.swizzle_bytes // 4
-            row_threads = span // 4
+            threads, row_threads = (
+                config.row_tiles_per_block * CONSUMER_THREADS,
+                config.swizzle_bytes // 16,
+            )
+            thread = fresh_thread_index() & (threads - 1)
             first = divide(thread, row_threads)
-            for row in cutlass.range(
-                first, config.tile_tokens, CONSUMER_THREADS // row_threads, unroll=1
-            ):
+            for row in cutlass.range(first, config.tile_tokens, threads // row_threads, unroll=1):
                 if (tile.origin + row < tile.start) | (tile.origin + row >= tile.stop):
-                    for column in cutlass.range_constexpr(config.row_bytes // config.swizzle_bytes):
+                    for column in cutlass.range_constexpr(config.value_spans):
                         at = (row, ((thread & (row_threads - 1)) * 4, column))
                         cute.autovec_copy(zeros, vector_at(words, at, 4))
+            if const_expr(config.row_tiles_per_block > 1):
+                cute.arch.fence_proxy("async.shared", space="cta")
+            sync_tile_readers(config)
 
     def publish_operands(self) -> None:
         cute.arch.fence_proxy("async.shared", space="cta")

@@ -29,6 +29,6 @@ def store_fp8_weights(weights: cute.Tensor, fragments: Fragments, shared: Shared
             rounded = pack_fp8(first, second)
             first_rounded, second_rounded = unpack_fp8(rounded)
             remainder = pack_fp8(first - first_rounded, second - second_rounded)
-            for term, value in enumerate((rounded, remainder)[: shared.config.weight_terms]):
+            for term, value in enumerate((rounded, remainder)):
                 sixteen = fragments.warp + 4 * block + term * tokens // 16
                 pairs[fragments.row(row), (fragments.quad, sixteen)] = value

@@ -1,91 +1,128 @@
 """The launch that merges the wide MLA kernel's partials.
 
-A wide partial is 128 KB, and one SM would take longer to merge a long request's pieces than the
+A wide partial is 64 KB, and one SM would take longer to merge a long request's pieces than the
 whole GPU took to compute them. So a second launch spreads each merge over many blocks.
 """
 
+import functools
 import operator
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32
+from cutlass import Float32, Int32
 
 from cute_kernels.attention.arguments import Arguments
 from cute_kernels.attention.config import AttentionConfig
 from cute_kernels.attention.schedule import Cuts, Pieces
-from cute_kernels.attention.wide_output import CHUNK_COLUMNS, WideOutput, empty_result
-from cute_kernels.primitives.numeric import exp2, fma, multiply
+from cute_kernels.attention.tally import Tally
+from cute_kernels.attention.wide_output import WideRow
+from cute_kernels.primitives.numeric import (
+    NOTHING_SEEN,
+    exp2,
+    fma,
+    multiply,
+    reciprocal_or_zero,
+    select,
+)
+from cute_kernels.primitives.tensors import read_scale
 from cute_kernels.primitives.tracing import TraceObject
-from cute_kernels.primitives.vectors import copy_if
-from cute_kernels.primitives.warp import inclusive_sum, reduce_lanes, sum_lanes
+from cute_kernels.primitives.vectors import Run, Stored
+from cute_kernels.primitives.warp import inclusive_sum, reduce_lanes, sum_lanes, warp_index
 
-MERGE_LANES = 4  # requests that are merged side by side, all in one wave
-_ROW_LANES = 16  # lanes that share their rows. Each weighs one of the pieces in flight.
+_WARPS, _VECTOR = 8, 8
+MERGE_THREADS = 32 * _WARPS
+ROW_PARTS = 2  # each is one vector for every lane of a warp
+_FEW_PIECES = 6
 
 
 class WideMerger(TraceObject):
-    """The grid is (row tile, part of the tile, lane). A lane takes every few requests."""
+    """A block merges one part of one row, of every request that was cut.
+
+    Each warp takes its own requests while they have few pieces. All take part in a long one: a warp
+    then has an eighth of the channels, and its eight quads share out the pieces.
+    """
 
     def __init__(self, config: AttentionConfig, args: Arguments) -> None:
-        self.batch = args.seq_lens.shape[0]
-        self.cuts = Cuts(config, args)
-        _, part, self.lane = cute.arch.block_idx()
-        # A thread takes one chunk of one accumulating thread. Four quads write 64 adjacent bytes.
-        shape = ((4, 4, 8), (config.value_width // (4 * CHUNK_COLUMNS), 4))
-        source, self.chunk = (
-            cute.make_layout(shape, stride=stride)((cute.arch.thread_idx()[0], part))
-            for stride in (((1, 0, 4), (0, 32)), ((0, 1, 0), (4, 0)))
+        self.config, self.batch = config, args.seq_lens.shape[0]
+        scratch = cute.make_tensor(cute.arch.get_dyn_smem(Int32), _WARPS)
+        self.tally = Tally(config, args, scratch, _WARPS)
+        self.cuts = Cuts(self.tally)
+        self.row = WideRow(
+            config, args, query=cute.arch.block_idx()[2], head=cute.arch.block_idx()[0]
         )
-        self.results = WideOutput(config, args, source)
+        self.scale = read_scale(args.v_scale)
 
     @cute.jit
     def run(self) -> None:
-        before = Int32(0)
+        before, lane, warp = Int32(0), cute.arch.lane_idx(), warp_index()
         for first in cutlass.range(0, self.batch, 32, unroll=1):
-            units = self.cuts.units_by_lane(first)
-            bases = before + inclusive_sum(units) - units
+            units = self.tally.by_lane(first, self.batch)
+            ends = before + inclusive_sum(units)
             before += sum_lanes(units)
-            is_cut = self.cuts.pieces(bases, cutlass.max(units, 1), bases).total > 1
-            cut_requests = cute.arch.vote_ballot_sync(is_cut)
-            for index in cutlass.range(self.lane, 32, cute.arch.grid_dim()[2], unroll=1):
-                if (cut_requests >> index) & 1 != 0:
-                    base = cute.arch.shuffle_sync(bases, index)
-                    pieces = self.cuts.pieces(base, cute.arch.shuffle_sync(units, index), base)
-                    self._merge(first + index, pieces)
+            units = cutlass.max(units - self.tally.gap(), 1)
+            bases = ends - units
+            count = self.cuts.pieces(bases, units, bases).total
+            is_mine = count > select(lane & (_WARPS - 1) == warp, Int32(1), _FEW_PIECES)
+            waiting = Int32(cute.arch.vote_ballot_sync(is_mine))
+            while waiting != 0:
+                index = Int32(cute.arch.popc((waiting & -waiting) - 1))
+                waiting &= waiting - 1
+                base = cute.arch.shuffle_sync(bases, index)
+                pieces = self.cuts.pieces(base, cute.arch.shuffle_sync(units, index), base)
+                if pieces.total > _FEW_PIECES:
+                    self._merge(first + index, pieces, 4 * warp + (lane & 3), _WARPS, 9)
+                else:
+                    self._merge(first + index, pieces, lane, 1, 3)
 
     @cute.jit
-    def _merge(self, request: Int32, pieces: Pieces) -> None:
-        statistics, output = empty_result(CHUNK_COLUMNS)
-        for first in cutlass.range(0, pieces.total, _ROW_LANES, unroll=1):
-            self._add_from(pieces, first, statistics, output)
-        self.results.write(request, self.chunk, statistics, output)
-
-    def _read_statistics(self, pieces: Pieces, piece: Int32) -> cute.Tensor:
-        statistics, _ = empty_result(CHUNK_COLUMNS)
-        stored, _ = self.results.partial(pieces.slot(piece), self.chunk, 1)
-        copy_if(piece < pieces.total, stored, statistics)
-        return statistics
-
-    def _read_output(self, pieces: Pieces, piece: Int32) -> cute.Tensor:
-        _, output = empty_result(CHUNK_COLUMNS)
-        _, stored = self.results.partial(pieces.slot(piece), self.chunk, 1)
-        copy_if(piece < pieces.total, stored[None, 0], cute.make_tensor(output.iterator, 4))
-        return output
-
-    def _add_from(
-        self, pieces: Pieces, first: Int32, statistics: cute.Tensor, output: cute.Tensor
+    def _merge(
+        self,
+        request: Int32,
+        pieces: Pieces,
+        vector: Int32,
+        teams: cutlass.Constexpr,
+        in_flight: cutlass.Constexpr,
     ) -> None:
-        lane = cute.arch.lane_idx()
-        own = self._read_statistics(pieces, first + (lane & (_ROW_LANES - 1)))
-        loaded = [self._read_output(pieces, first + ahead) for ahead in range(_ROW_LANES)]
-        for row in range(2):
-            largest = reduce_lanes(own[0, row], cute.arch.fmax, _ROW_LANES)
-            reference = cute.arch.fmax(statistics[0, row], largest)
-            kept, own_weight = (exp2(x[0, row] - reference) for x in (statistics, own))
-            added = reduce_lanes(multiply(own[1, row], own_weight), operator.add, _ROW_LANES)
-            statistics[0, row], statistics[1, row] = reference, fma(statistics[1, row], kept, added)
-            sums = [multiply(output[column, row], kept) for column in range(2)]
-            for index, piece in enumerate(loaded):
-                weight = cute.arch.shuffle_sync(own_weight, (lane & _ROW_LANES) + index)
-                sums = [fma(piece[column, row], weight, sums[column]) for column in range(2)]
-            output[0, row], output[1, row] = sums
+        channel = (32 * cute.arch.block_idx()[1] + vector) * _VECTOR
+        team = (cute.arch.lane_idx() >> 2) & (teams - 1)
+        reference, sums = Float32(NOTHING_SEEN), cute.make_rmem_tensor(_VECTOR + 1, Float32)
+        sums.fill(0.0)
+        for first in cutlass.range(0, pieces.total, teams * in_flight, unroll=1):
+            numbers = [first + team + turn * teams for turn in range(in_flight)]
+            reference = self._add(pieces, numbers, channel, teams, reference, sums)
+        *values, total = [reduce_lanes(sums[i], operator.add, teams, 4) for i in range(_VECTOR + 1)]
+        factor = self.scale * reciprocal_or_zero(total)
+        if team == 0:
+            run = Run(self.row.out(request), channel, _VECTOR, _VECTOR)
+            run.store([multiply(value, factor) for value in values])
+            if channel == 0:
+                self.row.write_lse(request, reference, total)
+
+    def _read(self, pieces: Pieces, piece: Int32, channel: Int32) -> tuple[cute.Tensor, Stored]:
+        """Past the last piece it reads that one again, with a total of zero."""
+        slot = pieces.slot(cutlass.min(piece, pieces.total - 1))
+        statistics = cute.make_rmem_tensor(2, Float32)
+        cute.autovec_copy(self.row.statistics(slot), statistics)
+        statistics[1] = select(piece < pieces.total, statistics[1], 0.0)
+        return statistics, Run(self.row.mean(slot), channel, _VECTOR, _VECTOR).load()
+
+    def _add(
+        self,
+        pieces: Pieces,
+        numbers: list[Int32],
+        channel: Int32,
+        teams: int,
+        old_reference: Float32,
+        sums: cute.Tensor,
+    ) -> Float32:
+        """`sums` ends with the total of the weights. Returns their new reference."""
+        loaded = [self._read(pieces, piece, channel) for piece in numbers]
+        references = [statistics[0] for statistics, _ in loaded]
+        largest = functools.reduce(cute.arch.fmax, references, old_reference)
+        reference = reduce_lanes(largest, cute.arch.fmax, teams, 4)
+        sums.store(sums.load() * exp2(old_reference - reference))
+        for statistics, mean in loaded:
+            weight = multiply(statistics[1], exp2(statistics[0] - reference))
+            for index, value in enumerate([*mean.widened(), Float32(1.0)]):
+                sums[index] = fma(value, weight, sums[index])
+        return reference

@@ -33,6 +33,12 @@ def prefetch_if(wanted: Boolean, pointer: cute.Pointer) -> None:
         prefetch_to_l2(pointer)
 
 
+def prefetch_to_l1(wanted: Boolean, pointer: cute.Pointer, sink: cute.Pointer) -> None:
+    """prefetch.global.L1 leaves the L1 cold, so cp.async copies a byte to a shared word."""
+    text = "{.reg .pred p; setp.ne.s32 p, $0, 0; @p cp.async.ca.shared.global [$1], [$2], 4, 1;}"
+    ptx(text, None, Int32(wanted), _address(sink), Int64(pointer.toint()) & -4, pure=False)
+
+
 def keep_alive(value: Int32, sink: cute.Pointer) -> None:
     """Keep the load of a value that nothing uses, by a store that practically never happens."""
     text = "{.reg .pred p; setp.eq.s32 p, $1, 0x80C0FFEE; @p st.volatile.shared.b32 [$0], $1;}"
@@ -72,6 +78,15 @@ def arrive(barrier: cute.Pointer) -> None:
     ptx(text, None, _address(barrier), pure=False)
 
 
+def _arrive_in_partner(barrier: cute.Pointer) -> None:
+    """One arrival for the warp, on the same barrier in the other block of a cluster of two."""
+    text = (
+        "{.reg .pred p; .reg .b32 a; elect.sync _|p, -1; mapa.shared::cluster.u32 a, $0, $1;"
+        " @p mbarrier.arrive.shared::cluster.b64 _, [a];}"
+    )
+    ptx(text, None, _address(barrier), Int32(cute.arch.block_idx_in_cluster()) ^ 1, pure=False)
+
+
 def arrive_after_async_copies(barrier: cute.Pointer) -> None:
     ptx("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", None, _address(barrier), pure=False)
 
@@ -82,9 +97,14 @@ class Ring(TraceObject):
     The DSL's own pipelines need SM90; this one also runs on SM80.
     """
 
-    def __init__(self, barriers: cute.Pointer, slots: int, relay: bool = False) -> None:
-        """A `relay` is for consumers that wait for other consumers, on a third set of barriers."""
-        self.barriers = barriers
+    def __init__(
+        self, barriers: cute.Pointer, slots: int, relay: bool = False, paired: bool = False
+    ) -> None:
+        """A `relay` is for consumers that wait for other consumers, on a third set of barriers.
+
+        The two blocks of a `paired` cluster fill each other's slots, so both must release one.
+        """
+        self.barriers, self.paired = barriers, paired
         self.fulls = barriers + 2 * slots if relay else barriers
         self.slots = slots
         # In a register tensor, the position survives dynamic loops.
@@ -94,7 +114,7 @@ class Ring(TraceObject):
     def init_barriers(self, producer_arrivals: int, consumer_warps: int) -> None:
         for slot in range(self.slots):
             init_barrier(self.full(slot), producer_arrivals)
-            init_barrier(self._empty(slot), 32 * consumer_warps)
+            init_barrier(self._empty(slot), (32 + self.paired) * consumer_warps)
 
     def full(self, slot: Int32) -> cute.Pointer:
         return self.fulls + slot
@@ -123,3 +143,10 @@ class Ring(TraceObject):
 
     def release(self, slot: Int32) -> None:
         arrive(self._empty(slot))
+        if self.paired:
+            _arrive_in_partner(self._empty(slot))
+
+    def outlast_partner(self) -> None:
+        """For the producer: a block must not exit while the other's releases are on their way."""
+        for _ in range(self.slots if self.paired else 0):
+            self.next_empty()

@@ -20,6 +20,21 @@ class Stored(TraceObject):
         per_access = vector * dtype.width // self.word.width
         self.words = cute.make_rmem_tensor((per_access, length // vector), self.word)
 
+    @classmethod
+    def rounded(
+        cls, values: list[Float32], dtype: Any, vector: int, native_fp8: bool = True
+    ) -> "Stored":
+        stored = cls(dtype, len(values), vector)
+        if dtype.width == 8:
+            for index, value in enumerate(values):
+                stored.elements()[index] = narrow(value, dtype, native_fp8)
+        else:
+            wide = cute.make_rmem_tensor(len(values), Float32)
+            for index, value in enumerate(values):
+                wide[index] = value
+            stored.elements().store(wide.load().to(dtype))
+        return stored
+
     def elements(self) -> cute.Tensor:
         pointer = cute.recast_ptr(self.words.iterator, dtype=storage_type(self.dtype))
         return cute.make_tensor(pointer, self.length)
@@ -68,15 +83,7 @@ class Run(TraceObject):
 
     def store(self, values: list[Float32], native_fp8: bool = True) -> Stored:
         """Round the values once and write them. Returns them as stored."""
-        stored = Stored(self.row.element_type, self.length, self.vector)
-        if stored.dtype.width == 8:
-            for index, value in enumerate(values):
-                stored.elements()[index] = narrow(value, stored.dtype, native_fp8)
-        else:
-            wide = cute.make_rmem_tensor(self.length, Float32)
-            for index, value in enumerate(values):
-                wide[index] = value
-            stored.elements().store(wide.load().to(stored.dtype))
+        stored = Stored.rounded(values, self.row.element_type, self.vector, native_fp8)
         for index, (wanted, target) in enumerate(self._accesses(stored.word)):
             copy_if(wanted, stored.words[None, index], target)
         return stored

@@ -1,7 +1,6 @@
 """Which MLA kernel serves a problem, and with which tiles."""
 
 from cute_kernels.attention.config import WIDE_ROWS
-from cute_kernels.dtypes import dtype_bytes
 from cute_kernels.launch.arch import ARCHS, Arch
 from cute_kernels.launch.attention.call import Problem
 from cute_kernels.launch.attention.tiling import Tiles, fit_tiles, split_kernel_name
@@ -21,14 +20,14 @@ def _objection(arch: Arch, kernel: str, forced: str | None) -> str | None:
 
 
 def _tiles(problem: Problem, kernel: str) -> list[Tiles]:
-    """From the best to the smallest, as (rows, tokens, consumer warpgroups)."""
+    """From the best to the smallest, as (rows, tokens, consumer warpgroups[, cluster])."""
     wanted = problem.group * problem.queries
-    shapes = []
+    shapes: list[tuple[int, ...]] = []
     if kernel == "hopper":
-        if wanted > 32 and dtype_bytes(problem.cache_dtype) == 2:
-            shapes.append((WIDE_ROWS, 64, 1))
-        if wanted > 32 and dtype_bytes(problem.q_dtype) == 1:
-            shapes.append((32, 64, 2))
+        if wanted > 32 and problem.q_dtype == problem.cache_dtype:
+            # Each block of a pair loads half of a page's tokens, and a swizzle spans eight.
+            paired = -(-wanted // WIDE_ROWS) % 2 == 0 and problem.page_size >= 16
+            shapes.append((WIDE_ROWS, 64, 1, 2 if paired else 1))
         if wanted > 16:
             shapes.append((16, 64, 2))
     rows = 16 if wanted > 8 else 8

@@ -44,20 +44,24 @@ class Tiles(NamedTuple):
     rows: int
     tokens: int
     groups: int
+    cluster: int = 1
 
 
 def _fit_ring(config: AttentionConfig, arch: Arch) -> AttentionConfig | None:
     """An SM gets two consumer warpgroups or more, to hide each other's latency, where they fit."""
     # Two blocks leave a thread 168 registers: too few to widen a latent tile beside its output.
     widens_latent = config.latent and config.byte_cache and not config.fp8_scores
-    for blocks in (2, 1) if config.groups == 1 and not widens_latent else (1,):
+    for blocks in (2, 1) if config.groups == 1 and not (widens_latent or config.wide) else (1,):
         # A latent tile is held through both products, so one more must be on its way.
         wanted = max(3 if config.latent else 2, RING_BYTES_PER_SM // blocks // config.slot_bytes)
         for slots in range(2 if blocks == 2 and config.latent else wanted, 1, -1):
             # With room for one block more, PDL places the next launch unevenly: up to 14% slower.
             padded = arch.shared_per_block(blocks + 1) + KIB
             fitted = dataclasses.replace(
-                config, slots=slots, blocks_per_sm=blocks, min_shared_bytes=padded
+                config,
+                slots=slots,
+                blocks_per_sm=blocks,
+                min_shared_bytes=padded,
             )
             if fitted.shared_bytes <= arch.shared_per_block(blocks):
                 return fitted
@@ -83,6 +87,7 @@ def fit_tiles(
             tile_tokens=tiles.tokens,
             box_tokens=0 if kernel == "ampere" else box_tokens,
             slots=0,
+            cluster=tiles.cluster,
             groups=tiles.groups,
             blocks_per_sm=0,
             min_shared_bytes=0,
@@ -122,9 +127,11 @@ def select_attention(problem: Problem, arch: Arch) -> Selection:
     )
     width = -(-problem.head_dim // 64) * 64
     rows = _rows(problem, width)
-    narrow = width * dtype_bytes(problem.cache_dtype) <= 64 and rows == ROW_BUCKETS[0]
-    tile_tokens = 128 if kernel == "hopper" and narrow and problem.split_size is None else 64
     groups = _heads_per_block(problem, width, rows) if kernel == "hopper" else 1
+    row_bytes = width * dtype_bytes(problem.cache_dtype)
+    narrow = row_bytes <= (128 if groups == 1 else 64) and rows == ROW_BUCKETS[0]
+    tile_tokens = 128 if kernel == "hopper" and narrow and problem.split_size is None else 64
+
     tiles = Tiles(width, width, rows, tile_tokens, groups)
     return Selection(kernel, fit_tiles(problem, kernel, [tiles], tile_arch, arch), passed_over)
 

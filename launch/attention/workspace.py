@@ -7,8 +7,8 @@ from cute_kernels.launch.arch import device_arch
 from cute_kernels.launch.checks import check_integer
 
 _GRAIN = 16 * WORKSPACE_PER_COUNTER_BYTE
-# Two slots a block, for the kernel with the most output on one SM.
-_MOST_BYTES_PER_SM = 2 * 64 * (512 * 4 + 8)
+# More than any call needs without `split_size`. Calls with it use the rest, so it never shrinks.
+_DEFAULT_BYTES_PER_SM = 257 * 1024
 
 # By (device, stream, capturing): the capture that owns the buffer, or 0, and the buffer.
 _provided: dict[tuple[int, int, bool], tuple[int, torch.Tensor]] = {}
@@ -39,7 +39,7 @@ def attention_workspace(
         check_integer("nbytes", nbytes, 0)
     elif device.type == "cuda":
         index = torch.cuda.current_device() if device.index is None else device.index
-        nbytes = workspace_bytes(device_arch(index).sm_count * _MOST_BYTES_PER_SM)
+        nbytes = workspace_bytes(device_arch(index).sm_count * _DEFAULT_BYTES_PER_SM)
     return new_workspace(-(-(nbytes or 0) // _GRAIN) * _GRAIN, device)
 
 

@@ -56,6 +56,8 @@ def test_fp16_queries(backend, cache_dtype):
         ([65536] + [1024] * 31, 8),
         ([256 + 7919 * i % 8192 for i in range(64)], 8),
         ([i * 37 % 300 for i in range(333)], 4),
+        ([i * 37 % 90 * (i % 3) for i in range(2500)], 2),  # each warp counts many requests
+        ([9] * 700 + [30000] + [0] * 300, 8),
         ([131072], 1),  # a merge tree of two levels
         ([70000, 0, 0, 5, 70001], 1),
         ([500, 3], 300),  # more heads than blocks
@@ -159,6 +161,16 @@ def test_strided_views(backend):
     misaligned = torch.nn.functional.pad(q, (1, 0))[..., 1:]
     for awkward in (misaligned, q.transpose(1, 2).contiguous().transpose(1, 2)):
         assert same_bits(ck.xqa_decode(**problem | {"q": awkward}), expected)
+
+
+@pytest.mark.parametrize("out_dtype", [BF16, FP8])
+@pytest.mark.parametrize(("before", "after"), [(1, 1), (0, 1)])
+def test_an_output_at_odd_offsets(backend, out_dtype, before, after):
+    problem = make_problem(backend, LENGTHS, out_dtype=out_dtype)
+    expected, _ = check(problem)
+    padded = expected.new_zeros(*expected.shape[:-1], before + 128 + after)
+    assert same_bits(ck.xqa_decode(**problem, out=padded[..., before:-after]), expected)
+    assert not padded[..., :before].float().any() and not padded[..., -after:].float().any()
 
 
 def test_any_stride_on_an_axis_of_size_one(backend):

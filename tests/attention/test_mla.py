@@ -10,6 +10,7 @@ from tests.attention.problems import (
     FP16,
     HOPPER,
     SM120,
+    assert_accurate,
     check,
     exact_result,
     ints,
@@ -89,6 +90,27 @@ def test_long_and_uneven_batches(kernel, dtypes, heads):
 
 
 @pytest.mark.hopper
+@pytest.mark.parametrize("dtype", [BF16, FP8])
+@pytest.mark.parametrize(
+    ("heads", "drafts", "page_size"), [(128, None, 8), (96, 2, 32), (50, 5, 256)]
+)
+def test_row_tiles_alone_and_in_pairs(dtype, heads, drafts, page_size):
+    """Requests come in one piece, a few and many, and outnumber the blocks."""
+    lengths = [i * 97 % 700 * (i % 3) for i in range(150)] + [40000, 3000]
+    shape = dict(drafts=drafts, page_size=page_size, kv_scale=0.5)
+    check(make_mla_problem("hopper", lengths, heads, dtype, dtype, **shape))
+
+
+@every_kernel
+@every_pair
+@pytest.mark.parametrize("heads", [16, 128])
+def test_a_long_sum_of_one_sign_is_not_truncated(kernel, dtypes, heads):
+    problem = make_mla_problem(kernel, [65536], heads, *dtypes, q_scale=0.25, split_size=65536)
+    problem["kv_cache"] = (problem["kv_cache"].float() / 4 + 1).to(dtypes[1])
+    assert_accurate(ck.mla_decode(**problem), exact_result(problem)[0])
+
+
+@pytest.mark.hopper
 @every_pair
 @pytest.mark.parametrize("tiles", ["ampere@sm_80", "ampere@sm_86"])
 def test_other_architectures_tiles(dtypes, tiles):
@@ -114,9 +136,9 @@ def test_each_scale_has_its_place():
 
 
 @every_kernel
-@pytest.mark.parametrize("heads", [16, 64])
-def test_split_size_and_corrupt_neighbours(kernel, heads):
-    problem = make_mla_problem(kernel, [1500, 300, 300, 700], heads, split_size=256)
+@pytest.mark.parametrize(("heads", "dtype"), [(16, BF16), (64, BF16), (128, FP8)])
+def test_split_size_and_corrupt_neighbours(kernel, heads, dtype):
+    problem = make_mla_problem(kernel, [2500, 300, 300, 700], heads, dtype, dtype, split_size=256)
     clean, _ = check(problem)
     problem["page_table"][1, :2] = ints([-7, 2**31 - 1], kernel)
     problem["seq_lens"][2] = 2**31 - 1

@@ -6,6 +6,7 @@ import torch
 import cute_kernels as ck
 from cute_kernels.launch import pdl
 from cute_kernels.launch.arch import ARCHS
+from cute_kernels.launch.attention.workspace import _DEFAULT_BYTES_PER_SM
 from cute_kernels.launch.cli.model_calls import meta
 from cute_kernels.launch.explain import resolve
 from tests.attention.problems import BF16, FP8, INT8
@@ -56,7 +57,7 @@ def test_neither_batch_nor_length_changes_the_kernel_or_grows_the_workspace():
 
 
 @pytest.mark.parametrize("arch", ARCHS)
-def test_every_shape_fits_shared_memory(arch):
+def test_every_shape_fits_shared_memory_and_the_default_workspace(arch):
     shapes = itertools.product(
         (16, 128, 192, 256), (8, 128, 512), (FP8, BF16), ((), (64,)), (8, 256)
     )
@@ -66,7 +67,8 @@ def test_every_shape_fits_shared_memory(arch):
     ):
         calls.append((mla(heads, *dtypes), {"softmax_scale": 1.0}))
     for call, options in calls:
-        selection, target, _ = resolve(*call, **options, arch=arch)
+        selection, target, found = resolve(*call, **options, arch=arch)
+        assert found.workspace_bytes <= target.sm_count * _DEFAULT_BYTES_PER_SM
         config = selection.config
         assert config.slots >= 2
         assert config.blocks_per_sm * (config.shared_bytes + 1024) <= target.shared_per_sm

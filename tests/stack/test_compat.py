@@ -76,11 +76,12 @@ def test_batch_decodes_conventions(device):
         call_batch_decode(function, problem, kv_cache_sf=out)
 
 
-def test_xqa_mlas_conventions():
+def test_xqa_mlas_conventions(device):
     problem = make_mla_problem(
-        "cpu", [70], 8, FP8, FP8, softmax_scale=1.0, q_scale=0.1, kv_scale=0.5
-    )
-    rows, out = problem["kv_cache"].flatten(0, 1), torch.empty(1, 1, 8, 512, dtype=BF16)
+        device, [70], 8, FP8, FP8, softmax_scale=1.0, q_scale=0.1, kv_scale=0.5
+    ) | {"kernel": None}
+    rows = problem["kv_cache"].flatten(0, 1)
+    out = torch.empty(1, 1, 8, 512, dtype=BF16, device=device)
     rest = problem["page_table"], problem["seq_lens"][:, None], out, None, None, 64, 0.1, 0.5
     compat.flashinfer.xqa_mla(problem["q"][:, None], rows, rows, *rest)
     assert same_bits(out[:, 0], ck.mla_decode(**problem))

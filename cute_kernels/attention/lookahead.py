@@ -1,0 +1,91 @@
+"""Hints that bring a request's small inputs near before they are needed.
+
+While tiles stream in, even a hit in the L2 takes a microsecond: as long as a short request's tiles.
+"""
+
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Int32, const_expr
+
+from cute_kernels.attention.arguments import Arguments
+from cute_kernels.attention.config import CONSUMER_THREADS, AttentionConfig
+from cute_kernels.attention.paging import likely_request
+from cute_kernels.attention.request import Request, read_request
+from cute_kernels.attention.roles import consumer_thread, kv_head
+from cute_kernels.attention.rope import rope_position
+from cute_kernels.attention.shared import SharedMemory
+from cute_kernels.primitives.numeric import divide
+from cute_kernels.primitives.sync import prefetch_if, prefetch_to_l1
+from cute_kernels.primitives.tensors import is_given
+from cute_kernels.primitives.tracing import TraceObject
+
+_LINE_CHANNELS, _SECTOR_CHANNELS, _SECTOR_PAIRS = 64, 16, 4
+
+
+class Lookahead(TraceObject):
+    def __init__(self, config: AttentionConfig, args: Arguments, shared: SharedMemory) -> None:
+        self.config, self.args, self.shared = config, args, shared
+        self.thread = consumer_thread()
+
+    @cute.jit
+    def _queries(self, index: Int32, first: Int32, stop: Int32, near: cutlass.Constexpr) -> None:
+        """This block's rows, and the new K and V. The L1 fetches sectors, and the L2 lines."""
+        config, q = self.config, self.args.q
+        step = _SECTOR_CHANNELS if const_expr(near) else _LINE_CHANNELS
+        row, column = self.thread & (config.rows - 1), divide(self.thread, config.rows)
+        query, head = first + self.shared.row_query[row], self.shared.row_head[row]
+        for start in cutlass.range(
+            0, config.key_width // step, CONSUMER_THREADS // config.rows, unroll=1
+        ):
+            channel = (start + column) * step
+            self._fetch(
+                (query < stop) & (channel < q.shape[3]), q, (index, query, head, channel), near
+            )
+        if const_expr(config.mode == "append"):
+            part, channel = self.thread & 1, (self.thread >> 1) * step
+            head = self.args.k_cache.shape[2] * (self.args.settings.group + part) + kv_head(config)
+            self._fetch(channel < q.shape[3], q, (index, 0, head, channel), near)
+
+    def _fetch(self, exists: Boolean, tensor: cute.Tensor, coordinate: Any, near: bool) -> None:
+        pointer = tensor.iterator + cute.crd2idx(coordinate, tensor.layout)
+        if near:
+            prefetch_to_l1(exists, pointer, self.shared.discard + self.thread)
+        else:
+            prefetch_if(exists, pointer)
+
+    def _new_token(self, request: Request) -> None:
+        """Its page and its angles."""
+        args, pair = self.args, (self.thread >> 1) * _SECTOR_PAIRS
+        column = (request.length - 1) >> args.settings.page_shift
+        self._fetch(
+            (self.thread == 0) & (column >= 0), args.page_table, (request.index, column), near=True
+        )
+        angle = (rope_position(args, request), pair, self.thread & 1)
+        self._fetch(is_given(args.rope) & (pair < args.rope.shape[1]), args.rope, angle, near=True)
+
+    def for_first_request(self) -> None:
+        """A guess, before the PDL wait."""
+        if self.config.mode != "ragged":
+            self._queries(
+                likely_request(self.args), Int32(0), self.args.settings.queries, near=False
+            )
+
+    @cute.jit
+    def for_next_request(self, current: Request, has_more_work: Boolean) -> None:
+        config, index = self.config, current.index + 1
+        if has_more_work & (index < self.args.seq_lens.shape[0]):
+            request = read_request(config, self.args, index)
+            stop = request.first_query + request.queries
+            # MLA's queries are too large for the L1.
+            self._queries(index, request.first_query, stop, near=not config.latent)
+            if const_expr(config.mode != "beams"):
+                self._fetch(self.thread == 0, self.args.page_table, (index, 0), near=False)
+            if const_expr(config.mode == "append"):
+                self._new_token(request)
+
+    def wait(self) -> None:
+        if not self.config.latent:
+            cute.arch.cp_async_commit_group()
+            cute.arch.cp_async_wait_group(0)

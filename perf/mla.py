@@ -100,6 +100,8 @@ CASES = [
     _case("16 heads, ragged", RAGGED, 16, _near_floor),
     _case("128 heads, 64 × 4,096", (4096,) * 64, 128, faster_than(PEER, 1.1)),
     _case("128 heads, 1 × 32,768", (32768,), 128, faster_than(PEER, 1.3)),
+    _case("128 heads, ragged", RAGGED, 128, lambda times: None),
+    _case("16 heads, 1 × 32,768", (32768,), 16, lambda times: None),
     _case("FP8, 16 heads, 64 × 4,096", (4096,) * 64, 16, faster_than(OURS_BF16, 1.5), FP8),
     _case("FP8, 128 heads, 64 × 4,096", (4096,) * 64, 128, faster_than(OURS_BF16, 1.5), FP8),
 ]

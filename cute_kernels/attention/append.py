@@ -54,10 +54,8 @@ class NewToken(TraceObject):
         key_head = kv_heads * args.settings.group + kv_head(self.config)
         for index, channel in enumerate(self.channels):
             rotation = Rotation(args, position, channel)
-            key, value = (
-                rotation.of(heads[key_head, None]),
-                heads[key_head + kv_heads, rotation.own],
-            )
+            key = rotation.of(heads[key_head, None])
+            value = heads[key_head + kv_heads, rotation.own]
             self._rotate_queries(heads, rotation, channel)
             for part, real in ((KEY, key), (VALUE, value.to(Float32))):
                 scaled = real / self.scales[part]

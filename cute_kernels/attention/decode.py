@@ -19,10 +19,7 @@ from cute_kernels.attention.logits import Logits
 from cute_kernels.attention.lookahead import Lookahead
 from cute_kernels.attention.merge import Merger
 from cute_kernels.attention.output import Output
-from cute_kernels.attention.paging import (
-    prefetch_tables,
-    warm_page_table,
-)
+from cute_kernels.attention.paging import prefetch_tables, warm_page_table
 from cute_kernels.attention.query import QueryRows
 from cute_kernels.attention.request import Request, Tile, locate_tile
 from cute_kernels.attention.roles import sync_consumers

@@ -36,13 +36,11 @@ class Lookahead(TraceObject):
         step = _SECTOR_CHANNELS if const_expr(near) else _LINE_CHANNELS
         row, column = self.thread & (config.rows - 1), divide(self.thread, config.rows)
         query, head = first + self.shared.row_query[row], self.shared.row_head[row]
-        for start in cutlass.range(
-            0, config.key_width // step, CONSUMER_THREADS // config.rows, unroll=1
-        ):
+        columns, at_once = config.key_width // step, CONSUMER_THREADS // config.rows
+        for start in cutlass.range(0, columns, at_once, unroll=1):
             channel = (start + column) * step
-            self._fetch(
-                (query < stop) & (channel < q.shape[3]), q, (index, query, head, channel), near
-            )
+            exists = (query < stop) & (channel < q.shape[3])
+            self._fetch(exists, q, (index, query, head, channel), near)
         if const_expr(config.mode == "append"):
             part, channel = self.thread & 1, (self.thread >> 1) * step
             head = self.args.k_cache.shape[2] * (self.args.settings.group + part) + kv_head(config)
@@ -59,18 +57,16 @@ class Lookahead(TraceObject):
         """Its page and its angles."""
         args, pair = self.args, (self.thread >> 1) * _SECTOR_PAIRS
         column = (request.length - 1) >> args.settings.page_shift
-        self._fetch(
-            (self.thread == 0) & (column >= 0), args.page_table, (request.index, column), near=True
-        )
+        has_page = (self.thread == 0) & (column >= 0)
+        self._fetch(has_page, args.page_table, (request.index, column), near=True)
         angle = (rope_position(args, request), pair, self.thread & 1)
         self._fetch(is_given(args.rope) & (pair < args.rope.shape[1]), args.rope, angle, near=True)
 
     def for_first_request(self) -> None:
         """A guess, before the PDL wait."""
         if self.config.mode != "ragged":
-            self._queries(
-                likely_request(self.args), Int32(0), self.args.settings.queries, near=False
-            )
+            index = likely_request(self.args)
+            self._queries(index, Int32(0), self.args.settings.queries, near=False)
 
     @cute.jit
     def for_next_request(self, current: Request, has_more_work: Boolean) -> None:
@@ -86,6 +82,7 @@ class Lookahead(TraceObject):
                 self._new_token(request)
 
     def wait(self) -> None:
+        """For the copies that fill the L1, so that none outlives the block."""
         if not self.config.latent:
             cute.arch.cp_async_commit_group()
             cute.arch.cp_async_wait_group(0)

@@ -12,13 +12,7 @@ from cute_kernels.attention.config import CONSUMER_THREADS, AttentionConfig
 from cute_kernels.attention.request import Request
 from cute_kernels.attention.roles import consumer_thread, kv_head, row_tile, sync_consumers
 from cute_kernels.attention.shared import SharedMemory
-from cute_kernels.primitives.numeric import (
-    FP8,
-    LOG2_E,
-    clamp,
-    divide,
-    widen_to_fp16,
-)
+from cute_kernels.primitives.numeric import FP8, LOG2_E, clamp, divide, widen_to_fp16
 from cute_kernels.primitives.tensors import is_given, vector_at
 from cute_kernels.primitives.tracing import TraceObject
 from cute_kernels.primitives.warp import reduce_lanes

@@ -33,6 +33,7 @@ _WARPS, _VECTOR = 8, 8
 MERGE_THREADS = 32 * _WARPS
 ROW_PARTS = 2  # each is one vector for every lane of a warp
 _FEW_PIECES = 6
+_QUAD_LOADS = 9  # eight quads then read all of an H100's 66 pieces at once
 
 
 class WideMerger(TraceObject):
@@ -47,9 +48,8 @@ class WideMerger(TraceObject):
         scratch = cute.make_tensor(cute.arch.get_dyn_smem(Int32), _WARPS)
         self.tally = Tally(config, args, scratch, _WARPS)
         self.cuts = Cuts(self.tally)
-        self.row = WideRow(
-            config, args, query=cute.arch.block_idx()[2], head=cute.arch.block_idx()[0]
-        )
+        head, self.part, query = cute.arch.block_idx()
+        self.row = WideRow(config, args, query, head)
         self.scale = read_scale(args.v_scale)
 
     @cute.jit
@@ -70,9 +70,9 @@ class WideMerger(TraceObject):
                 base = cute.arch.shuffle_sync(bases, index)
                 pieces = self.cuts.pieces(base, cute.arch.shuffle_sync(units, index), base)
                 if pieces.total > _FEW_PIECES:
-                    self._merge(first + index, pieces, 4 * warp + (lane & 3), _WARPS, 9)
+                    self._merge(first + index, pieces, 4 * warp + (lane & 3), _WARPS, _QUAD_LOADS)
                 else:
-                    self._merge(first + index, pieces, lane, 1, 3)
+                    self._merge(first + index, pieces, lane, 1, _FEW_PIECES // 2)
 
     @cute.jit
     def _merge(
@@ -83,7 +83,7 @@ class WideMerger(TraceObject):
         teams: cutlass.Constexpr,
         in_flight: cutlass.Constexpr,
     ) -> None:
-        channel = (32 * cute.arch.block_idx()[1] + vector) * _VECTOR
+        channel = (32 * self.part + vector) * _VECTOR
         team = (cute.arch.lane_idx() >> 2) & (teams - 1)
         reference, sums = Float32(NOTHING_SEEN), cute.make_rmem_tensor(_VECTOR + 1, Float32)
         sums.fill(0.0)

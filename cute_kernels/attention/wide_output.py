@@ -52,16 +52,9 @@ class WideRow(TraceObject):
     def destination(self, segment: Segment) -> cute.Tensor:
         """`out`, or `mean` where the request was cut."""
         pieces, out = segment.pieces, self.args.out[segment.request.index, None, None, None]
-        address, *strides = (
-            select(pieces.total > 1, Int64(in_slot), in_out)
-            for in_slot, in_out in zip(
-                *(
-                    (t.iterator.toint(), *t.stride[:2])
-                    for t in (self._means(pieces.slot(pieces.mine)), out)
-                ),
-                strict=True,
-            )
-        )
+        means, is_cut = self._means(pieces.slot(pieces.mine)), pieces.total > 1
+        address = select(is_cut, means.iterator.toint(), out.iterator.toint())
+        strides = [select(is_cut, Int64(means.stride[axis]), out.stride[axis]) for axis in range(2)]
         start = cute.make_ptr(out.element_type, address, out.memspace)
         rows = cute.make_tensor(start, cute.make_layout(out.shape, stride=(*strides, 1)))
         return rows[self.query, self.head, None]

@@ -1,4 +1,7 @@
-"""The wide MLA kernel's first stage: Q Kᵀ, with the query rows along M, and the softmax."""
+"""The wide MLA kernel's first stage: Q Kᵀ, with the query rows along M, and the softmax.
+
+An FP8 weight is a single term here: the tensor cores are the limit, and FP8 queries allow 3%.
+"""
 
 import functools
 import operator

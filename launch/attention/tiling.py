@@ -51,17 +51,15 @@ def _fit_ring(config: AttentionConfig, arch: Arch) -> AttentionConfig | None:
     """An SM gets two consumer warpgroups or more, to hide each other's latency, where they fit."""
     # Two blocks leave a thread 168 registers: too few to widen a latent tile beside its output.
     widens_latent = config.latent and config.byte_cache and not config.fp8_scores
-    for blocks in (2, 1) if config.groups == 1 and not (widens_latent or config.wide) else (1,):
+    shares_sm = config.groups == 1 and not widens_latent and not config.wide
+    for blocks in (2, 1) if shares_sm else (1,):
         # A latent tile is held through both products, so one more must be on its way.
         wanted = max(3 if config.latent else 2, RING_BYTES_PER_SM // blocks // config.slot_bytes)
         for slots in range(2 if blocks == 2 and config.latent else wanted, 1, -1):
             # With room for one block more, PDL places the next launch unevenly: up to 14% slower.
             padded = arch.shared_per_block(blocks + 1) + KIB
             fitted = dataclasses.replace(
-                config,
-                slots=slots,
-                blocks_per_sm=blocks,
-                min_shared_bytes=padded,
+                config, slots=slots, blocks_per_sm=blocks, min_shared_bytes=padded
             )
             if fitted.shared_bytes <= arch.shared_per_block(blocks):
                 return fitted
@@ -129,9 +127,9 @@ def select_attention(problem: Problem, arch: Arch) -> Selection:
     rows = _rows(problem, width)
     groups = _heads_per_block(problem, width, rows) if kernel == "hopper" else 1
     row_bytes = width * dtype_bytes(problem.cache_dtype)
+    # A longer tile spreads its fixed cost, but short requests pay for all of it.
     narrow = row_bytes <= (128 if groups == 1 else 64) and rows == ROW_BUCKETS[0]
     tile_tokens = 128 if kernel == "hopper" and narrow and problem.split_size is None else 64
-
     tiles = Tiles(width, width, rows, tile_tokens, groups)
     return Selection(kernel, fit_tiles(problem, kernel, [tiles], tile_arch, arch), passed_over)
 

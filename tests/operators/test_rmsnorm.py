@@ -177,6 +177,15 @@ def test_bad_arguments_leave_the_buffers_alone(device, name, change):
     assert same_bits(x, before[0]) and same_bits(residual, before[1])
 
 
+def test_a_repeated_call_returns_a_fresh_contiguous_output(device):
+    x, weight = randn(3, 5, 64, device=device), randn(64, device=device)
+    first = ck.rms_norm(x, weight)
+    with torch.inference_mode():
+        again = ck.rms_norm(x.transpose(0, 1).contiguous().transpose(0, 1), weight)
+    assert same_bits(again, first) and again.data_ptr() != first.data_ptr()
+    assert again.is_contiguous() and again.device == x.device
+
+
 def test_a_repeated_call_still_refuses_a_bad_weight(device):
     x, weight = randn(4, 64, device=device), randn(64, device=device)
     ck.rms_norm(x, weight)

@@ -14,6 +14,7 @@ WORKSPACE_PER_COUNTER_BYTE = 256
 MAX_MERGED_PIECES = 48
 
 WIDE_ROWS = 64
+SECTOR_CHANNELS = 16  # of a 16-bit query, in the 32 bytes that the L1 fetches at once
 BARRIERS_PER_SLOT = 3
 TALLY_BYTES = 4 * 32  # a word for each warp of a block
 
@@ -136,6 +137,12 @@ class AttentionConfig:
         return self.box_tokens == self.tile_tokens
 
     @property
+    def lookahead_turns(self) -> int:
+        """Sectors of the next request that a thread fetches into the L1. MLA's are too many."""
+        sectors = 0 if self.latent else self.rows * self.key_width // SECTOR_CHANNELS
+        return -(-sectors // CONSUMER_THREADS) + (self.mode == "append")
+
+    @property
     def group_regions(self) -> dict[str, int]:
         """Shared memory holds the ring, these for each group, the barriers and the tally."""
         per_row = {"q": self.key_width * dtype_bytes(self.q_operand_dtype)}
@@ -146,7 +153,11 @@ class AttentionConfig:
             per_row["exchange"] = 4 * CONSUMER_WARPS
             per_row["piece_weights"] = 4 * MAX_MERGED_PIECES
         per_row |= dict.fromkeys(("row_scale", "row_sink", "row_query", "row_head"), 4)
-        fixed = {"flag": 64, "out_scale": 64, "discard": 0 if self.latent else 4 * CONSUMER_THREADS}
+        fixed = {
+            "flag": 64,
+            "out_scale": 64,
+            "discard": 4 * CONSUMER_THREADS * self.lookahead_turns,
+        }
         return {name: self.rows * size for name, size in per_row.items()} | fixed
 
     @property

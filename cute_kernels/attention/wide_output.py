@@ -68,8 +68,8 @@ class WideRow(TraceObject):
     @cute.jit
     def write_statistics(self, segment: Segment, reference: Float32, total: Float32) -> None:
         pieces = segment.pieces
-        if pieces.total > 1:
+        if pieces.total == 1:
+            self.write_lse(segment.request.index, reference, total)
+        elif self.is_real:
             target = self.statistics(pieces.slot(pieces.mine))
             target[0], target[1] = reference, total
-        else:
-            self.write_lse(segment.request.index, reference, total)

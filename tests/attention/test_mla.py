@@ -92,7 +92,7 @@ def test_long_and_uneven_batches(kernel, dtypes, heads):
 @pytest.mark.hopper
 @pytest.mark.parametrize("dtype", [BF16, FP8])
 @pytest.mark.parametrize(
-    ("heads", "drafts", "page_size"), [(128, None, 8), (96, 2, 32), (50, 5, 256)]
+    ("heads", "drafts", "page_size"), [(70, None, 8), (96, 2, 32), (50, 5, 256)]
 )
 def test_row_tiles_alone_and_in_pairs(dtype, heads, drafts, page_size):
     """Requests come in one piece, a few and many, and outnumber the blocks."""
